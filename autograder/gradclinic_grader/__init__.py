@@ -1,0 +1,1 @@
+"""The teacher's side of Autograd Clinic, on nbgrader. Use it through `gradclinic-grader`."""

@@ -1,0 +1,9 @@
+"""The `gradclinic-grader` command. Each module of this package is one subcommand."""
+
+from collections.abc import Sequence
+
+from gradclinic.commands import dispatch
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return dispatch("gradclinic-grader", __name__, argv)

@@ -1,0 +1,52 @@
+"""Autograd Clinic: what the lessons import.
+
+Names load on first use, so that commands which need no torch start at once.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradclinic.checking.notebook import check, hint, progress
+    from gradclinic.devices import device
+    from gradclinic.diagnosis import diagnose
+    from gradclinic.expected_errors import expect_error
+    from gradclinic.graph import draw
+    from gradclinic.parallel.ranks import run_ranks
+    from gradclinic.parallel.virtual import virtual_gpus
+
+__version__ = "0.1.0"
+__all__ = [
+    "check",
+    "device",
+    "diagnose",
+    "draw",
+    "expect_error",
+    "hint",
+    "progress",
+    "run_ranks",
+    "virtual_gpus",
+]
+
+_HOMES = {
+    "check": "checking.notebook",
+    "device": "devices",
+    "diagnose": "diagnosis",
+    "draw": "graph",
+    "expect_error": "expected_errors",
+    "hint": "checking.notebook",
+    "progress": "checking.notebook",
+    "run_ranks": "parallel.ranks",
+    "virtual_gpus": "parallel.virtual",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gradclinic' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"gradclinic.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

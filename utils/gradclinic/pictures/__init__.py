@@ -1,0 +1,1 @@
+"""The lessons' pictures. `picture` and `palette` are common to all; the rest draw one each."""

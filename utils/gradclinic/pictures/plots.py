@@ -1,0 +1,49 @@
+"""Matplotlib figures in the course's style, without touching pyplot's state."""
+
+import io
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from gradclinic.pictures.palette import INK, MUTED, PAPER, RULE, SERIES
+from gradclinic.pictures.picture import Picture
+
+
+def canvas(columns: int = 1, *, width: float = 7.2, height: float = 3.0) -> tuple[Figure, Any]:
+    """A figure and its axes (an array of them for several columns). Sizes are in inches."""
+    figure = Figure(figsize=(width, height), facecolor=PAPER, layout="constrained")
+    axes = figure.subplots(1, columns)
+    for axis in figure.axes:
+        axis.set_facecolor(PAPER)
+        axis.spines[["top", "right"]].set_visible(False)
+        axis.spines[["left", "bottom"]].set_color(RULE)
+        axis.tick_params(colors=MUTED, labelsize=9)
+    return figure, axes
+
+
+def finish(figure: Figure, caption: str) -> Picture:
+    """Put the caption, which says where to look, under the figure, and render both."""
+    lines = textwrap.fill(caption, int(figure.get_figwidth() * 14))
+    figure.supxlabel(lines, x=0.01, ha="left", fontsize=9.5, color=INK, parse_math=False)
+    buffer = io.StringIO()
+    with matplotlib.rc_context({"svg.hashsalt": "gradclinic"}):
+        figure.savefig(buffer, format="svg", facecolor=PAPER, metadata={"Date": None})
+    svg = buffer.getvalue()
+    return Picture(svg[svg.index("<svg") :], caption)
+
+
+def curves(
+    series: Mapping[str, Sequence[float]], *, x: str, y: str, caption: str, log: bool = False
+) -> Picture:
+    """Plot each named series against its index."""
+    figure, axis = canvas()
+    for index, (name, values) in enumerate(series.items()):
+        colour, dashes = SERIES[index % len(SERIES)]
+        axis.plot([float(value) for value in values], color=colour, linestyle=dashes, label=name)
+    axis.set(xlabel=x, ylabel=y, yscale="log" if log else "linear")
+    axis.xaxis.get_major_locator().set_params(integer=True)
+    axis.legend(frameon=False, fontsize=9)
+    return finish(figure, caption)
