@@ -1,0 +1,104 @@
+"""The lessons that a class is taught: ours, or a teacher's own edition of them."""
+
+import argparse
+import difflib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import nbformat
+from nbformat import NotebookNode
+
+import gradclinic
+from gradclinic.commands import WrongCall
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One lesson's notebooks. They are shared, so copy one before changing it."""
+
+    name: str
+    solved: NotebookNode
+    learner: NotebookNode
+    # Cells that the teacher's edition leaves out; a student's notebook may still hold them.
+    dropped: tuple[NotebookNode, ...] = ()
+
+
+@dataclass(frozen=True)
+class Course:
+    lessons: Mapping[str, Lesson]
+    # The teacher's private check modules, as text so that they can travel: module name -> source.
+    checks: Mapping[str, str] = field(default_factory=dict)
+
+    def select(self, names: Iterable[str] | None) -> list[Lesson]:
+        """The lessons that `--lesson` names, in course order; all of them if it names none."""
+        wanted = {self._full_name(name) for name in names or ()}
+        return [lesson for name, lesson in self.lessons.items() if name in wanted or not wanted]
+
+    def _full_name(self, typed: str) -> str:
+        stem = Path(typed).name.removesuffix(".ipynb").removesuffix(".py")
+        if stem in self.lessons:
+            return stem
+        close = [name for name in self.lessons if stem and stem.lower() in name]
+        close = close or difflib.get_close_matches(stem, self.lessons, n=1)
+        advice = f"Did you mean {close[0]}? " if len(close) == 1 else ""
+        raise WrongCall(
+            f"there is no lesson {typed!r}. {advice}The lessons are: {', '.join(self.lessons)}"
+        )
+
+    def checks_loader(self) -> str:
+        """Python code that registers the private checks in a kernel, with no file to read.
+
+        It is empty if there are none, and leaves no name behind.
+        """
+        if not self.checks:
+            return ""
+        return f"exec({_LOADER!r}, {{'sources': {dict(self.checks)!r}}})"
+
+
+# Pickling by value lets a private check hand its own functions to `run_ranks`.
+_LOADER = """
+import cloudpickle, sys, types
+for name, source in sources.items():
+    name = "gradclinic.exercises." + name
+    if name not in sys.modules:
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__package__ = "gradclinic.exercises"
+        exec(compile(source, name, "exec"), module.__dict__)
+        cloudpickle.register_pickle_by_value(module)
+"""
+
+
+def add_course_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--course", type=Path, metavar="DIR", help="your own edition of the course (see `init`)"
+    )
+
+
+def load_course(folder: Path | None = None) -> Course:
+    """Our lessons, or the edition of them in `folder`."""
+    if folder is not None:
+        raise WrongCall(f"{folder} holds no edition of the course")
+    solutions, notebooks = lesson_folders()
+    lessons = {
+        path.stem: Lesson(path.stem, _read(path), _read(notebooks / path.name))
+        for path in sorted(solutions.glob("*.ipynb"))
+    }
+    return Course(lessons)
+
+
+def lesson_folders() -> tuple[Path, Path]:
+    """Where our solved notebooks and our learner's notebooks are: in the wheel, or a checkout."""
+    here = Path(__file__).resolve().parent
+    if (here / "solutions").is_dir():
+        return here / "solutions", Path(gradclinic.__file__).resolve().parent / "notebooks"
+    return here.parents[1] / "solutions", here.parents[1] / "notebooks"
+
+
+def _read(path: Path) -> NotebookNode:
+    # These are our own built files, so nbformat's slow validation would find nothing.
+    try:
+        return nbformat.v4.to_notebook_json(json.loads(path.read_text(encoding="utf-8")))
+    except (OSError, ValueError) as error:
+        raise WrongCall(f"cannot read {path} ({error}); run `gradclinic-grader build`") from error

@@ -1,0 +1,1 @@
+"""From a download, however messy, to one `Submission` for each student and lesson."""
