@@ -1,0 +1,53 @@
+"""The layout of an output folder, and writing to it so that a kill leaves no half of a file."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class OutputFolder:
+    root: Path
+
+    @property
+    def grades(self) -> Path:
+        return self.root / "grades.csv"
+
+    @property
+    def overview(self) -> Path:
+        return self.root / "overview.html"
+
+    @property
+    def course(self) -> Path:
+        return self.root / "course"
+
+    @property
+    def database(self) -> Path:
+        return self.course / "gradebook.db"
+
+    @property
+    def state(self) -> Path:
+        """What nbgrader has no place for: statuses, notes, and what each grade was made from."""
+        return self.root / ".gradclinic"
+
+    def record(self, student: str, lesson: str) -> Path:
+        return self.state / "records" / student / f"{lesson}.json"
+
+    def feedback(self, student: str, lesson: str) -> Path:
+        return self.root / "feedback" / student / f"{lesson}.html"
+
+    def notebook(self, step: str, lesson: str, student: str = "") -> Path:
+        """Where nbgrader looks at each of its steps: source, release, submitted, autograded."""
+        return self.course / step / student / lesson / f"{lesson}.ipynb"
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace the file in one step. One that would not change keeps its date."""
+    # A lone surrogate is legal in JSON and in a file's name, but has no UTF-8.
+    data = text.encode("utf-8", errors="replace")
+    if path.is_file() and path.read_bytes() == data:
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(data)
+    os.replace(partial, path)

@@ -1,0 +1,229 @@
+"""Keep lessons and scores in nbgrader's gradebook, around the marks that a teacher has made."""
+
+import json
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from nbformat import NotebookNode
+from nbgrader import api, utils
+from nbgrader.dbutil import ALEMBIC_DIR
+from sqlalchemy import URL, create_engine
+
+from gradclinic_grader.grading.folder import OutputFolder, write_whole
+
+
+@dataclass(frozen=True)
+class Mark:
+    """One graded cell of one submission, as the gradebook has it now."""
+
+    exercise: str
+    written: bool
+    points: float
+    score: float | None  # None for a written answer that nobody has marked
+    by_hand: bool
+    outdated: bool  # the answer changed after the teacher marked it
+    comment: str
+
+
+@contextmanager
+def open_gradebook(folder: OutputFolder) -> Iterator[api.Gradebook]:
+    if not folder.database.exists():
+        _create(folder.database)
+    with api.Gradebook(_url(folder.database)) as gradebook:
+        yield gradebook
+
+
+def _url(path: Path) -> Any:
+    # Not a string, in which a folder's "?" or "%" would be taken for part of the URL.
+    return URL.create("sqlite", database=str(path.resolve()))
+
+
+def _create(path: Path) -> None:
+    """nbgrader would do this itself, but in several steps, and only with `alembic` on PATH."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    for leftover in path.parent.glob(f"{partial.name}*"):
+        leftover.unlink()
+    engine = create_engine(_url(partial))
+    with engine.begin() as connection:
+        api.Base.metadata.create_all(connection)
+        MigrationContext.configure(connection).stamp(ScriptDirectory(ALEMBIC_DIR), "head")
+    engine.dispose()
+    os.replace(partial, path)
+
+
+def save_lesson(
+    gradebook: api.Gradebook, folder: OutputFolder, name: str, learner: NotebookNode
+) -> None:
+    """Enter a lesson's cells. Unlike `generate_assignment`, this works once there are grades."""
+    gradebook.update_or_create_assignment(name)
+    kernelspec = json.dumps(learner.metadata.get("kernelspec", {}))
+    notebook = gradebook.update_or_create_notebook(name, name, kernelspec=kernelspec)
+    wanted: dict[tuple[type, str], dict[str, Any]] = {}
+    for cell in learner.cells:
+        if id := cell.metadata.get("nbgrader", {}).get("grade_id"):
+            wanted[api.SourceCell, id] = {
+                "cell_type": cell.cell_type,
+                "locked": utils.is_locked(cell),
+                "source": cell.source,
+                "checksum": utils.compute_checksum(cell),
+            }
+            if utils.is_solution(cell):
+                wanted[api.SolutionCell, id] = {}
+            if utils.is_grade(cell):
+                points = float(cell.metadata.nbgrader.points)
+                wanted[api.GradeCell, id] = {"cell_type": cell.cell_type, "max_score": points}
+
+    for row in [*notebook.source_cells, *notebook.solution_cells, *notebook.grade_cells]:
+        if (type(row), row.name) in wanted:
+            for column, value in wanted.pop((type(row), row.name)).items():
+                setattr(row, column, value)
+        else:
+            _remove(gradebook, folder, row)
+    for (kind, id), columns in wanted.items():
+        row = kind(name=id, notebook=notebook, **columns)
+        gradebook.db.add(row)
+        if kind is not api.SourceCell:
+            _add_entries(gradebook, folder, row)
+    gradebook.db.commit()
+
+
+# An exercise may leave the lesson by mistake, as when `--course` is forgotten once. So what the
+# teacher entered for it is set aside in a file, and comes back if the exercise does.
+_BY_HAND = {
+    api.GradeCell: (api.Grade, ("manual_score", "extra_credit")),
+    api.SolutionCell: (api.Comment, ("manual_comment",)),
+}
+
+
+def _aside(folder: OutputFolder, row: Any) -> Path:
+    return folder.state / "set-aside" / row.notebook.name / f"{row.name}.{row.type}.json"
+
+
+def _remove(gradebook: api.Gradebook, folder: OutputFolder, row: Any) -> None:
+    if type(row) in _BY_HAND:
+        kind, columns = _BY_HAND[type(row)]
+        entries = gradebook.db.query(kind).filter_by(cell_id=row.id).all()
+        kept = {
+            each.student.id: {name: getattr(each, name) for name in columns} for each in entries
+        }
+        write_whole(_aside(folder, row), json.dumps(kept))
+        for entry in entries:
+            gradebook.db.delete(entry)
+    gradebook.db.delete(row)
+
+
+def _add_entries(gradebook: api.Gradebook, folder: OutputFolder, row: Any) -> None:
+    gradebook.db.flush()
+    kind, _ = _BY_HAND[type(row)]
+    file = _aside(folder, row)
+    kept = json.loads(file.read_bytes()) if file.exists() else {}
+    for submitted in row.notebook.submissions:
+        entry = kind(cell_id=row.id, notebook_id=submitted.id, **kept.get(submitted.student.id, {}))
+        if kind is api.Grade:
+            entry.needs_manual_grade = entry.manual_score is None
+        gradebook.db.add(entry)
+
+
+def save_scores(
+    gradebook: api.Gradebook,
+    student: str,
+    lesson: str,
+    graded: NotebookNode,
+    changed: Collection[str],
+) -> None:
+    """Score an executed notebook by nbgrader's rule. `changed` are the exercises answered anew.
+
+    nbgrader's own `SaveAutoGrades` asks for every manual mark to be reviewed after any rerun,
+    and commits once a cell.
+    """
+    gradebook.update_or_create_student(student)
+    [submitted] = gradebook.update_or_create_submission(lesson, student).notebooks
+    cells = {c.metadata.nbgrader.grade_id: c for c in graded.cells if "nbgrader" in c.metadata}
+    for grade in submitted.grades:
+        grade.auto_score, _ = utils.determine_grade(cells[grade.name])
+        if grade.manual_score is None:
+            grade.needs_manual_grade = grade.auto_score is None
+        elif grade.name in changed:
+            grade.needs_manual_grade = True
+    for comment in submitted.comments:
+        cell = cells[comment.name]
+        untouched = cell.metadata.nbgrader.get("checksum") == utils.compute_checksum(cell)
+        comment.auto_comment = "No response." if untouched else None
+    gradebook.db.commit()
+
+
+def save_particulars(
+    gradebook: api.Gradebook, student: str, lesson: str, when: datetime | None, flag: bool
+) -> None:
+    """The time of submission, and Formgrader's flag, which only the teacher takes down."""
+    submission = gradebook.find_submission(lesson, student)
+    if when is not None:
+        submission.timestamp = when.astimezone(UTC).replace(tzinfo=None) if when.tzinfo else when
+    if flag:
+        submission.notebooks[0].flagged = True
+    gradebook.db.commit()
+
+
+def has_scores(gradebook: api.Gradebook, student: str, lesson: str) -> bool:
+    try:
+        gradebook.find_submission(lesson, student)
+    except api.MissingEntry:
+        return False
+    return True
+
+
+def read_points(gradebook: api.Gradebook, lesson: str) -> tuple[float, float]:
+    """A lesson's autograded points, and its points for written answers."""
+    try:
+        notebook = gradebook.find_notebook(lesson, lesson)
+    except api.MissingEntry:
+        return 0, 0
+    return notebook.max_code_score, notebook.max_written_score
+
+
+def read_marks(gradebook: api.Gradebook, lesson: str) -> dict[str, list[Mark]]:
+    """Every student's marks for a lesson. Two flat queries, since the ORM would make thousands."""
+
+    def entries(kind: Any, *columns: Any) -> Any:
+        return (
+            gradebook.db.query(api.SubmittedAssignment.student_id, kind.cell_id, *columns)
+            .select_from(kind)
+            .join(api.SubmittedNotebook, api.SubmittedNotebook.id == kind.notebook_id)
+            .join(api.SubmittedNotebook.assignment)
+            .filter(api.SubmittedNotebook.notebook_id == notebook.id)
+        )
+
+    try:
+        notebook = gradebook.find_notebook(lesson, lesson)
+    except api.MissingEntry:
+        return {}
+    cells = {cell.id: cell for cell in [*notebook.grade_cells, *notebook.solution_cells]}
+    comments = {
+        (student, cells[id].name): text
+        for student, id, text in entries(api.Comment, api.Comment.manual_comment)
+    }
+    grade = api.Grade
+    columns = grade.score, grade.auto_score, grade.manual_score, grade.needs_manual_grade
+    marks: dict[str, list[Mark]] = {}
+    for student, id, score, automatic, manual, needs_marking in entries(grade, *columns):
+        cell = cells[id]
+        written = cell.cell_type == "markdown"
+        mark = Mark(
+            exercise=cell.name,
+            written=written,
+            points=cell.max_score,
+            score=None if automatic is None and manual is None else score,
+            by_hand=manual is not None,
+            outdated=manual is not None and needs_marking,
+            comment=comments.get((student, cell.name if written else f"{cell.name}-answer")) or "",
+        )
+        marks.setdefault(student, []).append(mark)
+    return {student: sorted(own, key=lambda m: m.exercise) for student, own in marks.items()}
