@@ -1,0 +1,91 @@
+"""Put a graph's boxes, arrows, legend and caption on one sheet of paper."""
+
+import math
+from collections.abc import Iterator
+from html import escape
+
+from gradclinic.graph.boxes import box, legend
+from gradclinic.graph.layout import Point, lay_out
+from gradclinic.graph.structure import Graph, Kind
+from gradclinic.graph.svg import CODE_FONT, Piece, column, flow, paragraph, printable, prose
+from gradclinic.pictures.palette import FAULT, MUTED, PAPER, RULE
+
+MARGIN = 16
+NARROWEST = 560
+MOST_UNREACHED = 8
+
+
+def render(graph: Graph, *, caption: str, notice: str, description: str) -> str:
+    """The SVG of every node of `graph`. `notice` is small print, such as what was folded."""
+    diagram = _diagram(graph)
+    width = max(diagram.width, NARROWEST)
+    parts = [Piece(diagram.at((width - diagram.width) / 2, 0), width, diagram.height + 4)]
+    parts += _unreached(graph, width)
+    parts.append(Piece(f'<path d="M0 0H{width:.1f}" stroke="{RULE}"/>', width, 0))
+    parts.append(flow(legend(graph), width, gap=14))
+    if notice:
+        parts.append(paragraph(notice, width, MUTED, size=11))
+    if caption:
+        parts.append(paragraph(caption, width))
+    sheet = column(parts, gap=9)
+    across, down = math.ceil(sheet.width + 2 * MARGIN), math.ceil(sheet.height + 2 * MARGIN)
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{across}" height="{down}" '
+        f'viewBox="0 0 {across} {down}" style="max-width:100%;height:auto" role="img" '
+        f'font-family="{CODE_FONT}"><desc>{escape(printable(description))}</desc>'
+        f'<rect width="{across}" height="{down}" fill="{PAPER}"/>{sheet.at(MARGIN, MARGIN)}</svg>'
+    )
+
+
+def _diagram(graph: Graph) -> Piece:
+    boxes = [box(node) for node in graph.nodes]
+    edges = [
+        # Heavy edges between operations keep the trunk straight, with the leaves to its sides.
+        (
+            source,
+            target,
+            4 if any(graph.nodes[at].inputs for at in graph.nodes[source].inputs) else 1,
+        )
+        for target, node in enumerate(graph.nodes)
+        for source in node.inputs
+    ]
+    layout = lay_out([(piece.width, piece.height) for piece in boxes], edges)
+    parts = [
+        _arrow(points, carries_gradient=graph.nodes[source].kind is not Kind.FROZEN)
+        for source, _, points in layout.curves
+    ]
+    for position, piece in enumerate(boxes):
+        x, y = layout.centres[position]
+        parts.append(piece.at(x - piece.width / 2, y - piece.height / 2))
+    return Piece("".join(parts), layout.width, layout.height)
+
+
+def _arrow(points: list[Point], *, carries_gradient: bool) -> str:
+    # The head is a polygon: a <marker> needs an id, and ids clash when a page inlines two SVGs.
+    x, y = points[-1]
+    before = next((p for p in points[::-1] if math.dist(p, (x, y)) > 3), points[0])
+    angle = math.degrees(math.atan2(y - before[1], x - before[0]))
+    start, *rest = (f"{x:.1f} {y:.1f}" for x, y in points)
+    dashes = "" if carries_gradient else ' stroke-dasharray="2 3"'
+    return (
+        f'<g class="edge"><path d="M{start}C{" ".join(rest)}" fill="none" stroke="{MUTED}" '
+        f'stroke-width="1.1"{dashes}/><path d="M0 0L-7 3.2V-3.2Z" fill="{MUTED}" '
+        f'transform="translate({x:.1f} {y:.1f}) rotate({angle:.0f})"/></g>'
+    )
+
+
+def _unreached(graph: Graph, width: float) -> Iterator[Piece]:
+    missed = [node for node in graph.unreached if node.kind is not Kind.FROZEN]
+    frozen = [node for node in graph.unreached if node.kind is Kind.FROZEN]
+    for nodes, heading in (
+        (missed, prose("Not reached, so no gradient:", FAULT.line, size=12)),
+        (frozen, prose("Frozen, and not in the graph:", MUTED, size=12)),
+    ):
+        if nodes:
+            pieces = [box(node, unreached=nodes is missed) for node in nodes[:MOST_UNREACHED]]
+            if rest := nodes[MOST_UNREACHED:]:
+                more = prose(f"and {len(rest):,} more", MUTED, size=12)
+                names = escape(printable(", ".join(node.name for node in rest)))
+                markup = f"<g><title>{names}</title>{more.markup}</g>"
+                pieces.append(Piece(markup, more.width, more.height))
+            yield flow([heading, *pieces], width, gap=8)
