@@ -1,0 +1,107 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.request import ProxyHandler, Request, build_opener
+
+import pytest
+
+from gradclinic.bundled import notebooks_folder
+from gradclinic.commands import lab, main
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """Two lessons, and a list of what JupyterLab would have been asked to open."""
+    originals = tmp_path / "originals"
+    originals.mkdir()
+    for name in ("01_second", "00_first"):
+        (originals / f"{name}.ipynb").write_text("v1", encoding="utf-8")
+    calls = []
+    server = SimpleNamespace(serve=lambda *call: calls.append(call))
+    monkeypatch.setitem(sys.modules, "gradclinic.lab.server", server)
+    monkeypatch.setattr(lab, "notebooks_folder", lambda: originals)
+    monkeypatch.chdir(tmp_path)
+    return calls
+
+
+@pytest.mark.parametrize(("named", "folder"), [([], "my-work"), (["a b/ç"], "a b/ç")])
+def test_it_opens_the_first_lesson_and_passes_the_options_on(served, named, folder):
+    assert main(["lab", *named, "--port", "8890"]) == 0
+    assert served == [(Path(folder, "00_first.ipynb").resolve(), ["--port", "8890"])]
+    assert Path(folder, "01_second.ipynb").exists()
+
+
+def test_it_tells_the_learner_about_a_newer_release(served, capsys):
+    main(["lab"])
+    Path("my-work/00_first.ipynb").write_text("work", encoding="utf-8")
+    for original in Path("originals").iterdir():
+        original.write_text("v2", encoding="utf-8")
+    main(["lab"])
+    told = capsys.readouterr().out
+    assert "Kept your 00_first.ipynb. The latest release is 00_first.new.ipynb" in told
+    assert "Updated 01_second.ipynb" in told
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["originals"], "holds the originals"),
+        (["originals/00_first.ipynb"], "is a file"),
+        (["originals/00_first.ipynb/inside"], "cannot copy the lessons"),
+        (["--no-browser", "work"], "name the folder first"),
+        (["my", "work"], "name the folder first"),
+        (["--notebook-dir=work"], "name the folder first"),
+    ],
+)
+def test_a_wrong_call_names_its_cause(served, capsys, arguments, cause):
+    assert main(["lab", *arguments]) == 2
+    assert cause in capsys.readouterr().err
+    assert not served and not Path("my-work").exists()
+
+
+def test_a_missing_extra_is_named(served, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "jupyterlab", None)
+    assert main(["lab"]) == 2
+    assert "gradclinic[lab]" in capsys.readouterr().err
+
+
+def test_a_real_server_opens_the_first_lesson_on_this_python(tmp_path):
+    stranger = tmp_path / "data" / "kernels" / "python3"
+    stranger.mkdir(parents=True)
+    spec = {"argv": ["another-python"], "display_name": "Another", "language": "python"}
+    (stranger / "kernel.json").write_text(json.dumps(spec), encoding="utf-8")
+    environment = {
+        **os.environ,
+        "JUPYTER_PATH": str(tmp_path / "data"),
+        "JUPYTER_DATA_DIR": str(tmp_path / "data"),
+        "JUPYTER_CONFIG_DIR": str(tmp_path / "config"),
+        "JUPYTER_RUNTIME_DIR": str(tmp_path / "runtime"),
+    }
+    command = [sys.executable, "-m", "gradclinic", "lab", "my wörk", "--no-browser"]
+    server = subprocess.Popen([*command, "--ip=127.0.0.1"], cwd=tmp_path, env=environment)
+    try:
+        deadline = time.monotonic() + 180
+        while not list(tmp_path.glob("runtime/jpserver-*-open.html")):
+            assert server.poll() is None and time.monotonic() < deadline
+            time.sleep(0.1)
+        (announcement,) = tmp_path.glob("runtime/jpserver-*.json")
+        address = json.loads(announcement.read_text(encoding="utf-8"))
+
+        def get(path):
+            headers = {"Authorization": f"token {address['token']}"}
+            request = Request(address["url"] + path, headers=headers)
+            with build_opener(ProxyHandler({})).open(request, timeout=120) as response:
+                return response.url, response.read()
+
+        first = min(notebooks_folder().glob("*.ipynb")).name
+        assert f"/lab/tree/{first}" in get("")[0]
+        assert get(f"files/{first}")[1] == (tmp_path / "my wörk" / first).read_bytes()
+        kernel = json.loads(get("api/kernelspecs/python3")[1])
+        assert kernel["spec"]["argv"][0] == sys.executable
+    finally:
+        server.terminate()
+        server.wait(timeout=120)

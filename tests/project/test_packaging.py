@@ -1,0 +1,90 @@
+"""The files that say what to install agree with each other."""
+
+import ast
+import os
+import runpy
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+
+from gradclinic.bundled import notebooks_folder
+
+ROOT = Path(__file__).parents[2]
+
+
+def read(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+PROJECT = tomllib.loads(read("pyproject.toml"))["project"]
+
+
+def by_name(lines):
+    return {canonicalize_name(r.name): r.specifier for r in map(Requirement, lines)}
+
+
+def required(*extras):
+    lines = [line for extra in extras for line in PROJECT["optional-dependencies"][extra]]
+    found = by_name(PROJECT["dependencies"] + lines)
+    found.pop("gradclinic", None)
+    return found
+
+
+def test_every_direct_dependency_is_pinned_within_its_range():
+    pins = by_name(line for line in read("constraints.txt").splitlines() if line[:1].isalpha())
+    ranges = required(*PROJECT["optional-dependencies"])
+    assert not ranges.keys() - pins.keys(), "pin these in constraints.txt"
+    for name, allowed in ranges.items():
+        (pin,) = pins[name]
+        assert pin.operator == "==" and pin.version in allowed, name
+        assert "+" not in pin.version, f"the usual index has no such build of {name}"
+
+
+def test_the_conda_environment_has_what_learners_and_teachers_need():
+    *conda, through_pip = yaml.safe_load(read("environment.yml"))["dependencies"]
+    text = " ".join(conda + through_pip["pip"]).replace("pytorch", "torch")
+    assert [name for name in required("lab", "classroom") if name not in text] == []
+
+
+def test_start_accepts_the_pythons_that_the_package_does():
+    start = runpy.run_path(str(ROOT / "start.py"))
+    for minor in range(6, 20):
+        accepted = start["OLDEST"] <= (3, minor) <= start["NEWEST"]
+        assert accepted == (f"3.{minor}" in SpecifierSet(PROJECT["requires-python"]))
+
+
+def test_start_has_no_syntax_that_python_2_cannot_parse():
+    newer = (ast.JoinedStr, ast.AnnAssign, ast.NamedExpr, ast.Starred, ast.Nonlocal, ast.Match)
+    for node in ast.walk(ast.parse(read("start.py"), feature_version=(3, 7))):
+        assert not isinstance(node, newer), f"line {node.lineno}"
+        for field in ("annotation", "returns", "cause", "kwonlyargs"):
+            assert not getattr(node, field, None), ast.unparse(node)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "print":
+            assert not node.keywords, f"line {node.lineno}"
+
+
+def test_a_checkout_serves_its_own_lessons():
+    assert notebooks_folder() == ROOT.resolve() / "notebooks"
+
+
+@pytest.mark.slow
+def test_an_installed_wheel_carries_the_lessons(tmp_path):
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, ROOT]
+    subprocess.run(install, check=True)
+    found = subprocess.check_output(
+        [sys.executable, "-c", "from gradclinic.bundled import *; print(notebooks_folder())"],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONUTF8": "1"},
+        encoding="utf-8",
+    )
+    folder = Path(found.strip())
+    assert folder.is_relative_to(tmp_path.resolve())
+    lessons = sorted(path.name for path in folder.glob("*.ipynb"))
+    assert lessons and lessons == sorted(path.name for path in notebooks_folder().glob("*.ipynb"))

@@ -1,0 +1,1 @@
+"""What `gradclinic lab` does: fill the learner's folder, then serve it in JupyterLab."""
