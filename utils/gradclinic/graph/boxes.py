@@ -153,9 +153,9 @@ def _mark(state: State) -> Piece:
 
 
 def _shapes(shapes: tuple[Shape, ...]) -> str:
-    """Shapes as torch's errors write them."""
-    written = ["" if shape is None else str(list(shape)) for shape in shapes]
-    return " ".join(written).strip() if len(written) <= 2 else f"{len(written):,} outputs"
+    """Shapes in brackets, as torch's errors write them."""
+    written = [str(list(shape)) if shape else "scalar" for shape in shapes if shape is not None]
+    return " ".join(written) if len(written) <= 2 else f"{len(written):,} outputs"
 
 
 def _shorten(name: str) -> str:

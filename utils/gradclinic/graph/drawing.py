@@ -1,13 +1,19 @@
 """`draw`, and its two forms for a graph that was read earlier."""
 
-from gradclinic.graph.folding import ROWS, fold
+from collections import defaultdict
+
+from gradclinic.graph.boxes import box
+from gradclinic.graph.folding import MOST_BOXES, fold, fold_around_faults
 from gradclinic.graph.naming import NameSource
 from gradclinic.graph.reading import Tensors, read_graph
 from gradclinic.graph.rendering import render
 from gradclinic.graph.structure import Graph, Kind, State
 from gradclinic.pictures.picture import Picture
 
-FAULT_ROWS = 9
+# Rows, and pixels in a row. Folding hides things, so a whole graph is given the most room.
+ROOM_FOR_WHOLE = (16, 1250)
+ROOM_FOR_FOLDED = (14, 900)
+ROOM_FOR_FAULTS = (9, 900)
 
 
 def draw(tensors: Tensors, names: NameSource = None, *, caption: str | None = None) -> Picture:
@@ -23,22 +29,45 @@ def draw(tensors: Tensors, names: NameSource = None, *, caption: str | None = No
     return draw_graph(read_graph(tensors, names), caption=caption)
 
 
-def draw_graph(graph: Graph, *, caption: str | None = None, rows: int = ROWS) -> Picture:
-    """A picture of what `read_graph` returned, folded until it is at most `rows` deep."""
+def draw_graph(graph: Graph, *, caption: str | None = None) -> Picture:
+    """A picture of what `read_graph` returned."""
+    if _fits(graph, *ROOM_FOR_WHOLE):
+        return _picture(graph, graph, caption)
+    return _picture(graph, fold(graph, lambda view: _fits(view, *ROOM_FOR_FOLDED)), caption)
+
+
+def draw_faults(graph: Graph, *, caption: str | None = None) -> Picture:
+    """A small picture: the faults and their neighbours in full, and the rest folded away."""
+    if _fits(graph, *ROOM_FOR_FAULTS):
+        return _picture(graph, graph, caption)
+    if any(node.is_faulty or node.has(State.FREED) for node in graph.nodes if node.operation):
+        return _picture(graph, fold_around_faults(graph), caption)
+    return draw_graph(graph, caption=caption)
+
+
+def _fits(graph: Graph, rows: int, width: float) -> bool:
+    """Whether it would be legible on a laptop, judged without the cost of a layout."""
+    if len(graph.nodes) > MOST_BOXES:
+        return False
+    # The layout puts a node just above its first user, so rows count from the bottom.
+    row_of = [0] * len(graph.nodes)
+    widths: dict[int, float] = defaultdict(float)
+    for position, node in reversed(list(enumerate(graph.nodes))):
+        widths[row_of[position]] += box(node).width
+        for source in node.inputs:
+            row_of[source] = max(row_of[source], row_of[position] + 1)
+    return len(widths) <= rows and max(widths.values()) <= width
+
+
+def _picture(graph: Graph, view: Graph, caption: str | None) -> Picture:
     if not isinstance(caption, str | None):
         raise TypeError(f"caption should be a string, not a {type(caption).__name__}.")
-    view = fold(graph, rows)
     notice = ""
     if len(view.nodes) < len(graph.nodes):
         notice = f"Folded to fit: {len(view.nodes)} boxes stand for {_size(graph)}."
     description = " ".join(filter(None, [_describe(graph), caption]))
     svg = render(view, caption=caption or "", notice=notice, description=description)
     return Picture(svg, description)
-
-
-def draw_faults(graph: Graph, *, caption: str | None = None) -> Picture:
-    """A small picture: the faults and their neighbours in full, and the rest folded away."""
-    return draw_graph(graph, caption=caption, rows=FAULT_ROWS)
 
 
 def _size(graph: Graph) -> str:

@@ -22,7 +22,7 @@ class Layout:
 
 
 def lay_out(sizes: Sequence[Point], edges: Sequence[tuple[int, int, int]]) -> Layout:
-    """Place boxes from top to bottom. Of an edge (source, target, weight), the heavier is straighter.
+    """Place boxes from top to bottom. An edge is (source, target, weight); heavy means straight.
 
     Graphviz is given only numbers, so nothing that a user names can be read as DOT.
     """

@@ -39,7 +39,7 @@ class Names:
     def of(self, tensor: torch.Tensor) -> str:
         return self.tensors[id(tensor)][0] if id(tensor) in self.tensors else ""
 
-    def owner(self, tensor: torch.Tensor) -> torch.Tensor | None:
+    def owner(self, tensor: torch.Tensor, *, is_result: bool = False) -> torch.Tensor | None:
         """The named tensor that this one is, or else the nearest with the same memory.
 
         Identity is not enough: a linear layer saves a transposed view of its weight, and an
@@ -61,13 +61,13 @@ class Names:
             key=lambda named: (
                 named.numel(),
                 not _same_view(named, tensor),
-                named.requires_grad != tensor.requires_grad,
+                named.requires_grad != (is_result or tensor.requires_grad),
             ),
             default=None,
         )
 
-    def of_saved(self, tensor: torch.Tensor) -> str:
-        owner = self.owner(tensor)
+    def of_saved(self, tensor: torch.Tensor, *, is_result: bool) -> str:
+        owner = self.owner(tensor, is_result=is_result)
         if owner is None:
             return ""
         name = self.of(owner)

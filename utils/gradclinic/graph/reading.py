@@ -13,6 +13,8 @@ from gradclinic.graph.structure import Graph, Kind, Node, Saved, Shape
 
 Tensors = torch.Tensor | Iterable[Any] | Mapping[Any, Any]
 
+_NOTES = {"CopySlices": "an in-place write through a view; torch hides what it saved"}
+
 
 def read_graph(tensors: Tensors, names: NameSource = None) -> Graph:
     """The graph behind `tensors`, as it is now. The arguments are those of `draw`."""
@@ -124,10 +126,12 @@ class _Reader:
                 frozen = self._frozen_input(slot.tensor, has_constant_input)
                 if frozen is not None and frozen not in inputs:
                     inputs.append(frozen)
+        operation = type(node).__name__
         return self._add(
             Node(
                 Kind.OPERATION,
-                operation=type(node).__name__,
+                operation=operation,
+                note=_NOTES.get(operation, ""),
                 shapes=internals.output_shapes(node),
                 inputs=tuple(inputs),
                 saved=tuple(saved),
@@ -140,7 +144,8 @@ class _Reader:
         storage, nbytes = None, 0
         if memory := internals.storage_of(slot.tensor):
             storage, nbytes = self.storages.setdefault(memory[0], len(self.storages)), memory[1]
-        name, shape = self.names.of_saved(slot.tensor), _shape(slot.tensor)
+        name = self.names.of_saved(slot.tensor, is_result=slot.name.startswith("result"))
+        shape = _shape(slot.tensor)
         return Saved(slot.name, slot.state, name, shape, slot.versions, storage, nbytes)
 
     def _frozen_input(self, tensor: torch.Tensor, has_constant_input: bool) -> int | None:
@@ -154,8 +159,9 @@ class _Reader:
             return None
         if owner is not None:
             return self._leaf(tensor, f"{self.names.of(owner)}, detached")
-        is_data = tensor.is_floating_point() and tensor.dim() > 0
-        return self._leaf(internals.base_of(tensor)) if is_data else None
+        if isinstance(base := internals.base_of(tensor), torch.nn.Parameter):
+            return self._leaf(base)
+        return self._leaf(tensor) if tensor.is_floating_point() and tensor.dim() > 0 else None
 
     def _leaf(self, tensor: torch.Tensor, name: str = "") -> int:
         if id(tensor) not in self.leaves:

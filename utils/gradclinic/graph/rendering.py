@@ -11,7 +11,7 @@ from gradclinic.graph.svg import CODE_FONT, Piece, column, flow, paragraph, prin
 from gradclinic.pictures.palette import FAULT, MUTED, PAPER, RULE
 
 MARGIN = 16
-NARROWEST = 560
+NARROWEST = 600
 MOST_UNREACHED = 8
 
 
@@ -79,7 +79,7 @@ def _unreached(graph: Graph, width: float) -> Iterator[Piece]:
     frozen = [node for node in graph.unreached if node.kind is Kind.FROZEN]
     for nodes, heading in (
         (missed, prose("Not reached, so no gradient:", FAULT.line, size=12)),
-        (frozen, prose("Frozen, and not in the graph:", MUTED, size=12)),
+        (frozen, prose("Frozen, and saved nowhere:", MUTED, size=12)),
     ):
         if nodes:
             pieces = [box(node, unreached=nodes is missed) for node in nodes[:MOST_UNREACHED]]

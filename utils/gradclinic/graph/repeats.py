@@ -12,7 +12,8 @@ FEWEST_ROUNDS = 3
 class Repeat(NamedTuple):
     start: int
     period: int
-    rounds: int
+    length: int
+    """Whole rounds, and a last one cut short if more than half of it is there."""
 
 
 def find_repeats(items: Sequence[object]) -> list[Repeat]:
@@ -20,17 +21,18 @@ def find_repeats(items: Sequence[object]) -> list[Repeat]:
     codes: dict[object, int] = {}
     line = np.array([codes.setdefault(item, len(codes)) for item in items])
     candidates = []
-    for period in range(1, min(len(line) // FEWEST_ROUNDS, LONGEST_PERIOD) + 1):
+    for period in range(1, min(len(line) // (FEWEST_ROUNDS - 1), LONGEST_PERIOD) + 1):
         # A loop is a long run of items that equal the item one period later.
         same = np.concatenate(([False], line[period:] == line[:-period], [False]))
         starts, ends = np.flatnonzero(same[1:] != same[:-1]).reshape(-1, 2).T
-        rounds = (ends - starts) // period + 1
-        for index in np.flatnonzero(rounds >= FEWEST_ROUNDS):
-            candidates.append(Repeat(int(starts[index]), period, int(rounds[index])))
+        lengths = ends - starts + period
+        lengths -= np.where(lengths % period * 2 > period, 0, lengths % period)
+        for index in np.flatnonzero(lengths > (FEWEST_ROUNDS - 1) * period):
+            candidates.append(Repeat(int(starts[index]), period, int(lengths[index])))
     taken = np.zeros(len(line), dtype=bool)
     chosen = []
-    for repeat in sorted(candidates, key=lambda repeat: -repeat.period * (repeat.rounds - 1)):
-        covered = taken[repeat.start : repeat.start + repeat.period * repeat.rounds]
+    for repeat in sorted(candidates, key=lambda repeat: repeat.period - repeat.length):
+        covered = taken[repeat.start : repeat.start + repeat.length]
         if not covered.any():
             covered[:] = True
             chosen.append(repeat)

@@ -1,8 +1,9 @@
 """All that reading a graph needs from torch's private API."""
 
+import inspect
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -21,9 +22,11 @@ class Slot(NamedTuple):
     versions: tuple[int, int] | None = None
 
 
-def unobserved() -> AbstractContextManager[Any]:
-    """Inside, neither a tensor subclass nor a TorchFunctionMode sees what we read."""
-    return torch._C.DisableTorchFunction()
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Inside, no tensor subclass and no function or dispatch mode sees what we read."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
 
 
 def is_node(value: object) -> bool:
@@ -68,7 +71,8 @@ def saved_slots(node: Any) -> Iterator[Slot]:
         try:
             raw = getattr(node, _RAW + slot)
         except RuntimeError:  # a freed list does not even tell its length
-            yield Slot(slot, State.FREED)
+            if not is_custom(node) or _reads_saved_tensors(node):
+                yield Slot(slot, State.FREED)
             continue
         is_list = isinstance(raw, tuple)
         for index, item in enumerate(raw if is_list else (raw,)):
@@ -104,6 +108,12 @@ def _slot_names(node: Any) -> tuple[str, ...]:
         names = (name.removeprefix(_RAW) for name in dir(kind) if name.startswith(_RAW))
         _slots_by_type[kind.__name__] = tuple(sorted(names, key=lambda name: name != "self"))
     return _slots_by_type[kind.__name__]
+
+
+def _reads_saved_tensors(node: Any) -> bool:
+    """Torch calls a used Function freed even if it saved nothing, yet lets it run again."""
+    code = getattr(inspect.unwrap(node._forward_cls.backward), "__code__", None)
+    return code is None or "saved_tensors" in code.co_names
 
 
 def _complaint(node: Any, slot: str) -> str:
