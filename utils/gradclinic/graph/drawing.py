@@ -64,7 +64,7 @@ def _picture(graph: Graph, view: Graph, caption: str | None) -> Picture:
         raise TypeError(f"caption should be a string, not a {type(caption).__name__}.")
     notice = ""
     if len(view.nodes) < len(graph.nodes):
-        notice = f"Folded to fit: {len(view.nodes)} boxes stand for {_size(graph)}."
+        notice = f"Folded to fit. The whole graph has {_size(graph)}."
     description = " ".join(filter(None, [_describe(graph), caption]))
     svg = render(view, caption=caption or "", notice=notice, description=description)
     return Picture(svg, description)

@@ -1,6 +1,8 @@
 """Where the boxes and arrows go, by the Graphviz that comes inside pygraphviz."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,8 +54,22 @@ def show_dot(dot: Any) -> Picture:
     """Show what `torchviz.make_dot` returns, on a machine that has no `dot` program."""
     if not isinstance(getattr(dot, "source", None), str):
         raise TypeError(f"show_dot needs the result of make_dot, not a {type(dot).__name__}.")
-    svg = _dot(dot.source, "svg")
+    with _silence():
+        svg = _dot(dot.source, "svg")
     return Picture(svg[svg.index("<svg") :], "a graph drawn by torchviz")
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    """To measure text, Graphviz starts its own fontconfig, which grumbles about the system's."""
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
 
 
 def _dot(source: str, output: str) -> str:

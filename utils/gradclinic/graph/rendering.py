@@ -50,13 +50,14 @@ def _diagram(graph: Graph) -> Piece:
         for source in node.inputs
     ]
     layout = lay_out([(piece.width, piece.height) for piece in boxes], edges)
-    parts = [
-        _arrow(points, carries_gradient=graph.nodes[source].kind is not Kind.FROZEN)
-        for source, _, points in layout.curves
-    ]
+    parts = []
     for position, piece in enumerate(boxes):
         x, y = layout.centres[position]
         parts.append(piece.at(x - piece.width / 2, y - piece.height / 2))
+    parts += [
+        _arrow(points, carries_gradient=graph.nodes[source].kind is not Kind.FROZEN)
+        for source, _, points in layout.curves
+    ]
     return Piece("".join(parts), layout.width, layout.height)
 
 
