@@ -36,14 +36,22 @@ def finish(figure: Figure, caption: str) -> Picture:
 
 
 def curves(
-    series: Mapping[str, Sequence[float]], *, x: str, y: str, caption: str, log: bool = False
+    series: Mapping[str, Sequence[float]],
+    *,
+    x: str,
+    y: str,
+    caption: str,
+    at: Sequence[float] | None = None,
+    log: bool = False,
 ) -> Picture:
-    """Plot each named series against its index."""
+    """Plot each named series against `at`, or else against its index. `x` and `y` are labels."""
     figure, axis = canvas()
     for index, (name, values) in enumerate(series.items()):
         colour, dashes = SERIES[index % len(SERIES)]
-        axis.plot([float(value) for value in values], color=colour, linestyle=dashes, label=name)
+        places = range(len(values)) if at is None else at
+        axis.plot(places, [float(value) for value in values], dashes, color=colour, label=name)
     axis.set(xlabel=x, ylabel=y, yscale="log" if log else "linear")
-    axis.xaxis.get_major_locator().set_params(integer=True)
+    axis.xaxis.get_major_locator().set_params(integer=at is None)
+    axis.grid(axis="y", color=RULE, linewidth=0.5)
     axis.legend(frameon=False, fontsize=9)
     return finish(figure, caption)

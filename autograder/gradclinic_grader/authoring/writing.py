@@ -1,0 +1,39 @@
+"""Bring a built notebook up to date, unless someone has worked in it."""
+
+import json
+import os
+from enum import Enum
+from pathlib import Path
+
+import nbformat
+from nbformat import NotebookNode
+
+from gradclinic_grader.authoring.notebooks import digest
+
+
+class State(Enum):
+    CURRENT = "current"
+    STALE = "stale"
+    WORKED_IN = "worked in"
+
+
+def state_of(path: Path, wanted: NotebookNode) -> State:
+    if not path.exists():
+        return State.STALE
+    try:
+        found = nbformat.v4.to_notebook(json.loads(path.read_bytes()))
+        if found == wanted:
+            return State.CURRENT
+        edited = digest(found.cells) != found.metadata.gradclinic.digest
+        was_run = any(cell.get("outputs") for cell in found.cells)
+    except (ValueError, AttributeError, TypeError):
+        # Whatever this file is, it is not as a build left it.
+        return State.WORKED_IN
+    return State.WORKED_IN if edited or was_run else State.STALE
+
+
+def write(path: Path, notebook: NotebookNode) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(nbformat.writes(notebook) + "\n", encoding="utf-8", newline="\n")
+    os.replace(partial, path)

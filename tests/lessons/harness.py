@@ -1,0 +1,80 @@
+"""The lessons, their further answers, and a quick way to try an answer without a kernel."""
+
+import linecache
+from dataclasses import dataclass
+from functools import cache
+from itertools import count
+from pathlib import Path
+
+import jupytext
+import nbformat
+from nbclient import NotebookClient
+
+from gradclinic.checking.judging import judge
+from gradclinic_grader.authoring.source import read_lesson
+
+ROOT = Path(__file__).resolve().parents[2]
+NAMES = sorted(path.stem for path in (ROOT / "solutions" / "source").glob("*.py"))
+
+_cell_numbers = count()
+
+
+@dataclass(frozen=True)
+class Answer:
+    exercise: str
+    code: str
+    says: str | None
+    """For a wrong answer, words that its miss must contain. None for a right one."""
+
+
+@cache
+def source(name):
+    return read_lesson(ROOT / "solutions" / "source" / f"{name}.py")
+
+
+def notebook(folder, name):
+    return nbformat.read(ROOT / folder / f"{name}.ipynb", as_version=4)
+
+
+@cache
+def further_answers(name):
+    path = ROOT / "tests" / "answers" / f"{name}.py"
+    cells = jupytext.read(path, fmt="py:percent").cells if path.exists() else []
+    return [
+        Answer(cell.metadata["wrong"], cell.source, cell.metadata["says"])
+        if "wrong" in cell.metadata
+        else Answer(cell.metadata["right"], cell.source, None)
+        for cell in cells
+    ]
+
+
+def run_cell(code, namespace):
+    filename = f"<cell {next(_cell_numbers)}>"
+    linecache.cache[filename] = (len(code), None, code.splitlines(keepends=True), filename)
+    exec(compile(code, filename, "exec"), namespace)
+
+
+@cache
+def _after_setup(name):
+    namespace = {"__name__": "__main__"}
+    for cell in source(name).with_role("setup"):
+        run_cell(cell.text, namespace)
+    return namespace
+
+
+def verdict(name, exercise, code, seed=None):
+    """Run the setup cells, `code` as the answer cell, and the exercise's own test cell."""
+    verdicts = []
+    namespace = dict(_after_setup(name))
+    namespace["check"] = lambda id, answer: verdicts.append(judge(id, answer, seed))
+    run_cell(code, namespace)
+    [test] = [cell for cell in source(name).with_role("test") if cell.exercise == exercise]
+    run_cell(test.text, namespace)
+    [result] = verdicts
+    return result
+
+
+def execute(book, folder, **options):
+    """Run a notebook in a real kernel, whose working folder is `folder`."""
+    resources = {"metadata": {"path": str(folder)}}
+    return NotebookClient(book, timeout=300, resources=resources, **options).execute()

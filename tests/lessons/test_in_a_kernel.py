@@ -1,0 +1,45 @@
+"""Each lesson as a learner runs it."""
+
+import pytest
+from nbclient.exceptions import CellExecutionError
+from nbformat.v4 import new_code_cell, new_notebook
+
+from gradclinic.checking import progress_file
+from lessons.harness import NAMES, execute, notebook, source
+from lessons.test_sources import sections
+
+ONE_FAST = [n if n.startswith("00") else pytest.param(n, marks=pytest.mark.slow) for n in NAMES]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_solved_lesson_runs_cleanly_and_shows_its_pictures(name, tmp_path):
+    book = execute(notebook("solutions", name), tmp_path)
+    outputs = [output for cell in book.cells for output in cell.get("outputs", [])]
+    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+    pictures = [output for output in outputs if "image/svg+xml" in output.get("data", {})]
+    assert len(pictures) >= (1 if name.startswith("00") else 4)
+    assert progress_file.solved() == {cell.exercise for cell in source(name).with_role("test")}
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("name", ONE_FAST)
+def test_run_all_stops_at_the_first_check_and_says_what_to_do(name, tmp_path):
+    book = notebook("notebooks", name)
+    with pytest.raises(CellExecutionError):
+        execute(book, tmp_path)
+    last = [cell for cell in book.cells if cell.get("execution_count")][-1]
+    assert last.id == source(name).with_role("test")[0].exercise
+    error = last.outputs[-1]
+    shown = "\n".join(error.traceback)
+    assert error.ename == "AssertionError"
+    assert shown.startswith("Not yet: ")
+    assert f'hint("{last.id}")' in shown
+    assert ".py" not in shown
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_every_section_runs_after_the_setup_alone(name, tmp_path):
+    cells = [code for section in sections(name) for code in ["%reset -f", *section]]
+    book = execute(new_notebook(cells=[new_code_cell(code) for code in cells]), tmp_path)
+    assert book.cells[-1].execution_count == len(cells)

@@ -1,0 +1,14 @@
+"""Find the learner's own lines in a traceback."""
+
+import traceback
+
+from gradclinic.diagnosis.user_code import is_user_file
+
+
+def own_line(error: BaseException) -> str | None:
+    """The innermost line of the learner's code that `error` passed through, with its number."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if is_user_file(frame.filename):
+            place = "" if frame.name == "<module>" else f", in {frame.name}"
+            return f"line {frame.lineno}{place}" + (f":  {frame.line}" if frame.line else "")
+    return None

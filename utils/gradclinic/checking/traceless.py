@@ -1,0 +1,87 @@
+"""The fixed, quiet conditions in which a check runs, and which it takes away with it."""
+
+import io
+import logging
+import os
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+
+import numpy
+import torch
+
+from gradclinic import devices
+
+
+@contextmanager
+def traceless(seed: int) -> Iterator[None]:
+    """Seeded, on the CPU, in torch's default modes, and silent on stderr."""
+    with _silent(), _seeded(seed), _on_cpu(), _default_modes():
+        yield
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            torch.default_generator.manual_seed(seed)
+            random.seed(seed)
+            numpy.random.seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)
+
+
+@contextmanager
+def _on_cpu() -> Iterator[None]:
+    """One device for every check gives one verdict on every machine."""
+    before = os.environ.get(devices.VARIABLE)
+    os.environ[devices.VARIABLE] = "cpu"
+    try:
+        with ExitStack() as stack:
+            if torch.get_default_device().type != "cpu":
+                stack.enter_context(torch.device("cpu"))
+            yield
+    finally:
+        if before is None:
+            os.environ.pop(devices.VARIABLE, None)
+        else:
+            os.environ[devices.VARIABLE] = before
+
+
+@contextmanager
+def _default_modes() -> Iterator[None]:
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch.autograd.set_detect_anomaly(False),
+        ):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+
+
+@contextmanager
+def _silent() -> Iterator[None]:
+    """nbgrader gives no points to a cell that writes to stderr, even a mere warning."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.enter_context(redirect_stderr(io.StringIO()))
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        # Torch's C++ side writes to the descriptor itself. A windowed process may have none.
+        with suppress(OSError), open(os.devnull, "wb") as nowhere:
+            saved = os.dup(2)
+            stack.callback(os.close, saved)
+            stack.callback(os.dup2, saved, 2)
+            os.dup2(nowhere.fileno(), 2)
+        yield
