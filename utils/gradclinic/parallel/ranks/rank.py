@@ -1,0 +1,165 @@
+"""The life of one rank: take on the caller's surroundings, join the group, run, answer."""
+
+import contextlib
+import faulthandler
+import importlib
+import io
+import linecache
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+import numpy.random
+import psutil
+import torch
+import torch.distributed as dist
+
+from gradclinic.devices import device
+from gradclinic.parallel.ranks import packing, server
+from gradclinic.parallel.ranks.folder import Folder, Kind
+from gradclinic.parallel.ranks.messages import Frame, Job, Raised, Returned
+from gradclinic.parallel.ranks.torch_internals import import_what_training_needs
+
+import_what_training_needs()
+
+
+def live(folder: Folder, rank: int, world_size: int) -> None:
+    threading.Thread(target=_end_with_the_server, daemon=True).start()
+    _send_output(folder, rank, "startup", "startup")
+    stack = os.open(folder.file(rank, "stack"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    # faulthandler needs no help from Python, so it also speaks for a rank stuck in C++.
+    faulthandler.enable(stack)
+    if sys.platform != "win32":
+        faulthandler.register(signal.SIGUSR1, stack)
+
+    outcome = _run(folder, rank, world_size, stack)
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    folder.publish(rank, "outcome", pickle.dumps(outcome))
+    # Leaving now would break the others' connections, and bury the cause under their errors.
+    threading.Event().wait()
+
+
+def _run(folder: Folder, rank: int, world_size: int, stack: int) -> Returned | Raised:
+    classes: list[type] = []
+    doing = "could not start:"
+    try:
+        job: Job = pickle.loads(folder.job.read_bytes())
+        _adopt_surroundings(job, rank, world_size)
+        _join_group(folder, rank, world_size)
+        _send_output(folder, rank, "stdout", "stderr")
+        doing = "could not load the function:"
+        fn, classes = packing.unpack_function(job.function)
+        folder.file(rank, "ready").touch()
+        if sys.platform == "win32" and job.timeout:  # there is no signal with which to ask
+            faulthandler.dump_traceback_later(job.timeout, file=stack)
+        doing = "raised"
+        result = fn(rank, world_size)
+    except BaseException as error:
+        return _describe(error, doing, classes)
+    try:
+        return Returned(packing.pack_result(result, classes))
+    except Exception as error:
+        message = f"{error}. Return tensors, numbers, strings, or containers of them."
+        doing = "returned something that cannot be copied to another process:"
+        return Raised(doing, message, [], pickle.dumps(TypeError), time.time())
+
+
+def _adopt_surroundings(job: Job, rank: int, world_size: int) -> None:
+    os.chdir(job.working_folder)
+    sys.path[:], sys.argv[:] = job.path, job.argv
+    sys.path_importer_cache.clear()
+    importlib.invalidate_caches()
+    os.environ.clear()
+    os.environ.update(job.environment)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size))
+    tempfile.tempdir = None
+    for name, lines in job.sources.items():
+        linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+    # Forks would all draw the server's numbers; under torchrun each process has its own.
+    torch.seed()
+    numpy.random.seed()
+    ForkingPickler.reducer_override = _reduce_for_a_worker  # type: ignore[method-assign, assignment]
+
+
+def _reduce_for_a_worker(pickler: ForkingPickler, value: Any) -> Any:
+    """Let a cell's Dataset reach DataLoader workers that are spawned, and cannot import it."""
+    if isinstance(value, type | FunctionType) and value.__module__ == "__main__":
+        return pickle.loads, (cloudpickle.dumps(value),)
+    return NotImplemented
+
+
+def _join_group(folder: Folder, rank: int, world_size: int) -> None:
+    if not dist.is_available():
+        raise RuntimeError("this build of PyTorch has no torch.distributed.")
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = _loopback()
+    dist.set_debug_level_from_env()
+    backend, chosen = "gloo", device()
+    if chosen.type == "cuda":
+        gpus = range(torch.cuda.device_count()) if chosen.index is None else [chosen.index]
+        torch.cuda.set_device(gpus[rank % len(gpus)])
+        # NCCL refuses two ranks on one GPU, and any tensor on the CPU.
+        if len(gpus) >= world_size and dist.is_nccl_available():
+            backend = "cpu:gloo,cuda:nccl"
+    store = dist.FileStore(str(folder.store), world_size)
+    # The caller keeps the time: torch's own timeout would not say where each rank was.
+    forever = timedelta(days=7)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=forever)
+
+
+def _loopback() -> str:
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(address.address == "127.0.0.1" for address in addresses):
+            return name
+    raise RuntimeError("ranks talk over the loopback interface (127.0.0.1), and it is down.")
+
+
+def _send_output(folder: Folder, rank: int, out: Kind, err: Kind) -> None:
+    """Redirect the descriptors, so that C++ warnings and workers' prints are caught too."""
+    for descriptor, kind in (1, out), (2, err):
+        with folder.file(rank, kind).open("ab") as file:
+            os.dup2(file.fileno(), descriptor)
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(
+            io.FileIO(descriptor, "w", closefd=False),
+            encoding="utf-8",
+            errors="backslashreplace",
+            write_through=True,
+        )
+        for descriptor in (1, 2)
+    )
+
+
+def _describe(error: BaseException, doing: str, classes: list[type], depth: int = 0) -> Raised:
+    frames = [
+        Frame(frame.f_code.co_filename, line, frame.f_code.co_name)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    try:
+        error_type = packing.pack_result(type(error), classes)
+    except Exception:
+        error_type = None
+    earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    cause = _describe(earlier, "raised", classes, depth + 1) if earlier and depth < 3 else None
+    message = "".join(traceback.format_exception_only(error)).strip()
+    return Raised(doing, message, frames, error_type, time.time(), cause)
+
+
+def _end_with_the_server() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    server.kill_family(os.getpid())

@@ -1,0 +1,67 @@
+"""Where a rank is: read the stack that it dumped, and show a stack as a learner needs it."""
+
+import itertools
+import linecache
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from gradclinic.parallel.ranks.messages import Frame
+
+_RANK_FILE = Path(__file__).with_name("rank.py")
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
+_MOST_FRAMES = 12
+
+
+def read_dump(dump: str) -> list[Frame]:
+    """The main thread's frames in faulthandler's text, outermost first. Empty until it is whole."""
+    for thread in reversed(dump.split("(most recent call first):")):
+        frames = [
+            Frame(_unescape(file), int(line), _unescape(function))
+            for file, line, function in reversed(_FRAME.findall(thread))
+        ]
+        if any(Path(frame.file) == _RANK_FILE for frame in frames) or "\n  ...\n" in thread:
+            return frames
+    return []
+
+
+def _unescape(text: str) -> str:
+    return _ESCAPE.sub(lambda match: chr(int(match[0][2:], 16)), text)
+
+
+def show(frames: Sequence[Frame]) -> list[str]:
+    """The user's own lines, with each stretch of torch's code cut down to its innermost frame."""
+    ours = [index for index, frame in enumerate(frames) if Path(frame.file) == _RANK_FILE]
+    frames = frames[ours[-1] + 1 :] if ours else frames
+    entries: list[str] = []
+    for in_torch, stretch in itertools.groupby(frames, lambda frame: bool(_in_torch(frame))):
+        if not in_torch:
+            entries += map(_with_source, stretch)
+        elif (last := list(stretch)[-1]) is frames[-1]:
+            entries.append(f"  {_in_torch(last)}, line {last.line}, in {last.function}")
+    if len(entries) > _MOST_FRAMES:
+        half = _MOST_FRAMES // 2
+        entries[half:-half] = [f"  ... {len(entries) - _MOST_FRAMES} more calls ..."]
+    return entries
+
+
+def _in_torch(frame: Frame) -> str | None:
+    """The file's name from `torch/` on, if it is one of torch's."""
+    match = re.search(r"(?:site|dist)-packages/(torch/.*)", frame.file.replace("\\", "/"))
+    return match[1] if match else None
+
+
+def _with_source(frame: Frame) -> str:
+    source = linecache.getline(frame.file, frame.line).strip()
+    place = f"  {_name(frame.file)}, line {frame.line}, in {frame.function}"
+    return f"{place}\n    {source}" if source else place
+
+
+def _name(file: str) -> str:
+    ipython = sys.modules.get("IPython")
+    compiler = getattr(ipython and ipython.get_ipython(), "compile", None)
+    # IPython 7 has no such method, but its cells' file names hold their numbers.
+    label = getattr(compiler, "format_code_name", lambda file: None)(file)
+    return " ".join(label) if label else f'File "{file}"'
