@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torchviz import make_dot
 
-from gradclinic import draw
+from gradclinic import draw, virtual_gpus
 from gradclinic.graph import read_graph
 from gradclinic.graph.structure import Kind, State
 
@@ -221,6 +221,18 @@ def test_parameters_that_share_one_buffer_keep_their_own_names():
     a, b = (nn.Parameter(part) for part in torch.rand(2, 2, 3))
     graph = read_graph(a.t() @ b, {"a": a, "b": b})
     assert [saved.name for saved in saved_in(graph, State.INTACT)] == ["a.T", "b"]
+
+
+def test_dataparallel_shows_its_own_nodes_and_each_replicas_chunk():
+    with virtual_gpus(2):
+        net = nn.Linear(3, 2)
+        loss = nn.DataParallel(net, device_ids=[0, 1])(leaf(5, 3)).sum()
+        loss.backward()
+        graph = read_graph(loss, net)
+    nodes = {node.operation: node for node in graph.nodes}
+    assert nodes["ScatterBackward"].shapes == ((3, 3), (2, 3))
+    assert [graph.nodes[at].name for at in nodes["BroadcastBackward"].inputs] == ["weight", "bias"]
+    assert (len(nodes["GatherBackward"].inputs), nodes["GatherBackward"].saved) == (2, ())
 
 
 def test_saved_bytes_counts_shared_memory_once():
