@@ -5,6 +5,7 @@ are *adopted*: they count as being on the first GPU, and may still meet CPU tens
 replicas nothing is lenient.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ Real = Callable[..., Any]
 
 def install(patches: Patches) -> None:
     patches.wrap("torch.nn.DataParallel.forward", _forward)
+    patches.wrap("torch.nn.parallel.data_parallel", _data_parallel)
     patches.wrap(torch_internals.REPLICATE_TENSORS, _replicate_tensors)
 
 
@@ -36,17 +38,36 @@ def _adopt(tensors: Iterable[torch.Tensor], device: Any) -> None:
 
 
 def _forward(real: Real, wrapper: nn.DataParallel, /, *inputs: Any, **kwargs: Any) -> Any:
-    state = [*wrapper.module.parameters(), *wrapper.module.buffers()]
-    if not wrapper.device_ids or any(map(was_moved, state)):
-        return real(wrapper, *inputs, **kwargs)
-    if any(map(was_moved, tensors_in(leaves((inputs, kwargs))))):
-        _adopt(state, wrapper.device_ids[0])
-        return real(wrapper, *inputs, **kwargs)
+    if not wrapper.device_ids:
+        raise RuntimeError(
+            "This DataParallel was made outside virtual_gpus, where it found no GPU, so it would "
+            "only call its module. Wrap the module inside the `with` block."
+        )
+    call = functools.partial(real, wrapper, *inputs, **kwargs)
+    return _run_adopted(call, wrapper.module, (inputs, kwargs), wrapper.device_ids[0])
+
+
+def _data_parallel(
+    real: Real, module: nn.Module, inputs: Any, device_ids: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    call = functools.partial(real, module, inputs, device_ids, *args, **kwargs)
+    return _run_adopted(call, module, (inputs, args, kwargs), device_ids[0] if device_ids else 0)
+
+
+def _run_adopted(call: Callable[[], Any], module: nn.Module, inputs: Any, device: Any) -> Any:
+    state = [*module.parameters(), *module.buffers()]
+    given = list(tensors_in(leaves(inputs)))
+    if any(map(was_moved, state)):
+        return call()
+    if any(map(was_moved, given)):
+        _adopt(state, device)
+        return call()
     # Beside one real GPU too, these tensors must stay where the CPU tensors can reach them.
     memory, machine.memory = machine.memory, CPU
     try:
-        _adopt(state, wrapper.device_ids[0])
-        result = real(wrapper, *inputs, **kwargs)
+        # Torch scatters a CPU input as it is, but warns when a gradient has to return to it.
+        _adopt([*state, *(tensor for tensor in given if tensor.requires_grad)], device)
+        result = call()
     finally:
         machine.memory = memory
     for output in tensors_in(leaves(result)):

@@ -15,8 +15,8 @@ from gradclinic.parallel.virtual import (
     copies,
     cuda_api,
     gradients,
+    reach,
     saving,
-    threads,
     torch_internals,
 )
 from gradclinic.parallel.virtual.machine import CPU, machine
@@ -82,7 +82,7 @@ def _simulation(n: int, memory: torch.device) -> Iterator[None]:
     torch_internals.load_compiler()
     with Patches() as patches:
         try:
-            for part in (cuda_api, copies, gradients, threads, adoption, saving):
+            for part in (cuda_api, copies, gradients, reach, adoption, saving):
                 part.install(patches)
             _prove_on_this_torch()
         except Exception as error:

@@ -78,6 +78,18 @@ class _TensorType(type):
         return isinstance(value, torch.Tensor) and value.type() == f"torch.cuda.{cls.__name__}"
 
 
+class _GeneratorType(type):
+    """`torch.Generator`, so that `device="cuda"` makes one for the memory that is really used."""
+
+    real = torch.Generator
+
+    def __call__(cls, device: Any = "cpu") -> torch.Generator:
+        return cls.real(device if machine.index_of(device) is None else machine.memory)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, cls.real)
+
+
 def _generator() -> torch.Generator:
     """The virtual GPUs draw from the generator of the device that really holds them."""
     if machine.memory.type == "cuda":
@@ -118,7 +130,10 @@ def install(patches: Patches) -> None:
         "set_rng_state": lambda state, device=None: _generator().set_state(state),
         "get_rng_state_all": lambda: [_generator().get_state()] * machine.count,
         "set_rng_state_all": lambda states: _generator().set_state(next(iter(states))),
+        "memory_summary": lambda *args, **kwargs: "Virtual GPUs keep no memory statistics.",
         "init": _nothing,
+        "nvtx.range_push": _nothing,
+        "nvtx.range_pop": _nothing,
         "set_stream": _nothing,
         "reset_peak_memory_stats": _nothing,
     }
@@ -128,6 +143,7 @@ def install(patches: Patches) -> None:
     patches.put("torch.Tensor.record_stream", _nothing)
     patches.put("torch.cuda.Stream", Stream)
     patches.put("torch.cuda.Event", Event)
+    patches.put("torch.Generator", _GeneratorType("Generator", (), {"__module__": "torch"}))
     for kind in _TENSOR_TYPES:
         tensor_type = _TensorType(f"{kind}Tensor", (), {"__module__": "torch.cuda"})
         patches.put(f"torch.cuda.{kind}Tensor", tensor_type)

@@ -56,7 +56,7 @@ class VirtualDevices(TorchFunctionMode):
         result = func(*args, **kwargs)
         # Packing returns its batch sizes, and unpacking its lengths, on the CPU.
         on_gpu = result[0] if name in (torch_internals.PACK, torch_internals.UNPACK) else result
-        _label_new(on_gpu, place, tensors)
+        label_new(on_gpu, place, tensors)
         return result
 
     def _place(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Place | None:
@@ -110,7 +110,9 @@ def _create(
     if wanted is None:
         wanted = torch_internals.default_device()
     tensors = list(tensors_in([*args, *kwargs.values()]))
-    if wanted is None:
+    if isinstance(kwargs.get("out"), torch.Tensor) and wanted is None:
+        place = place_of(kwargs["out"])
+    elif wanted is None:
         # Tensors inside a list, or given as sizes, are read as numbers and decide nothing.
         inherits = name in _CONVERTERS or name.startswith("sparse_")
         given = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
@@ -125,7 +127,7 @@ def _create(
     if isinstance(result, torch.Tensor) and _shares(result, tensors) and place_of(result) != place:
         with unseen():
             result = result.to(copy=True)
-    _label_new(result, place, tensors)
+    label_new(result, place, tensors)
     return result
 
 
@@ -135,7 +137,7 @@ def _shares(tensor: torch.Tensor, others: Sequence[torch.Tensor]) -> bool:
         return any(storage is storage_of(other) for other in others)
 
 
-def _label_new(result: Any, place: Place | None, inputs: Sequence[torch.Tensor]) -> None:
+def label_new(result: Any, place: Place | None, inputs: Sequence[torch.Tensor]) -> None:
     """Label each output that has memory of its own. A view is wherever its base is."""
     if place is not None:
         for output in tensors_in([result]):

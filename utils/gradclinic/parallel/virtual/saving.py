@@ -12,6 +12,7 @@ from gradclinic.parallel.virtual.torch_internals import untyped
 def install(patches: Patches) -> None:
     patches.wrap("torch.serialization.location_tag", _tag)
     patches.wrap("torch.serialization.default_restore_location", _restore)
+    patches.replace("torch.UntypedStorage.cuda", _storage_to_gpu)
 
 
 def _tag(real: Callable[..., str], storage: Any) -> str:
@@ -26,3 +27,10 @@ def _restore(real: Callable[..., Any], storage: Any, location: str) -> Any:
     storage = real(storage, str(machine.memory))
     label_storage(untyped(storage), Place(index))
     return storage
+
+
+def _storage_to_gpu(storage: Any, device: Any = None, non_blocking: bool = False) -> Any:
+    """For `map_location=lambda storage, _: storage.cuda(1)`."""
+    copy = storage.clone().to(device=machine.memory)
+    label_storage(copy, Place(machine.gpu(device)))
+    return copy

@@ -27,12 +27,10 @@ def _question(answer: Callable[[Place], Any]) -> Real:
 
 def _convert(tensor: torch.Tensor, place: Place | None, *args: Any, **kwargs: Any) -> torch.Tensor:
     """`tensor.to(place, *args, **kwargs)`."""
-    memory, source = memory_for(tensor, place), place_of(tensor)
+    memory = memory_for(tensor, place)
     result = tensor.to(memory, *args, **kwargs)
-    if result is tensor and (source and source.index) != (place and place.index):
+    if result is tensor and place_of(tensor) != place:
         result = tensor.to(memory, copy=True)
-    if result is tensor and place and place.adopted:
-        return result
     return label(result, place)
 
 

@@ -22,6 +22,7 @@ REPLICATE_TENSORS = "torch.nn.parallel.replicate._broadcast_coalesced_reshape"
 DEFAULT_DEVICE_IDS = "torch.nn.parallel.data_parallel._get_all_device_indices"
 RUN_BACKWARD = "torch.autograd._engine_run_backward"
 CHECKPOINT_CHECKS = "torch.utils.checkpoint._allowed_determinism_checks_to_fns"
+SCRIPT_CALLS = ("torch._C.ScriptMethod.__call__", "torch._C.ScriptFunction.__call__")
 GET_ACCELERATOR = "torch._C._accelerator_getAccelerator"
 GET_DEVICE = "torch._C._accelerator_getDeviceIndex"
 GET_STREAM = "torch._C._accelerator_getStream"

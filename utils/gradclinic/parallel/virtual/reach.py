@@ -1,12 +1,14 @@
-"""Take the simulation into the threads and the backward passes that it would not reach alone."""
+"""Take the simulation where a mode does not go by itself: threads, backward and TorchScript."""
 
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from gradclinic.parallel.virtual import torch_internals
-from gradclinic.parallel.virtual.mode import VirtualDevices
+from gradclinic.parallel.virtual.mixing import first_gpu, tensors_in
+from gradclinic.parallel.virtual.mode import VirtualDevices, label_new
 from gradclinic.parallel.virtual.patches import Patches
+from gradclinic.parallel.virtual.torch_internals import leaves
 
 TURN = 5.0
 """Seconds that a replica runs alone. Bounded, because replicas may wait for one another."""
@@ -15,6 +17,8 @@ TURN = 5.0
 def install(patches: Patches) -> None:
     patches.wrap("threading.Thread.start", _start)
     patches.wrap(torch_internals.RUN_BACKWARD, _run_backward)
+    for path in torch_internals.SCRIPT_CALLS:
+        patches.wrap(path, _call_script)
 
 
 def _start(start: Callable[..., None], thread: threading.Thread) -> None:
@@ -39,3 +43,11 @@ def _run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # on a graph node gets gradients that have no label.
     with VirtualDevices(strict=False):
         return run(*args, **kwargs)
+
+
+def _call_script(call: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """No mode sees TorchScript's operations, so a whole call counts as one."""
+    inputs = list(tensors_in(leaves((args, kwargs))))
+    result = call(script, *args, **kwargs)
+    label_new(leaves(result), first_gpu(inputs), inputs)
+    return result
