@@ -4,6 +4,7 @@ cloudpickle does the work. This adds what it leaves out: source lines, gradients
 only the caller can import, and the identity of the caller's classes.
 """
 
+import importlib
 import inspect
 import io
 import linecache
@@ -74,6 +75,9 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, CodeType):
             # Recent cloudpickle drops the file's name, and with it every traceback's source.
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            # torch.backends and its kind, which cloudpickle does not take for modules.
+            return importlib.import_module, (value.__name__,)
         torch = sys.modules.get("torch")
         if torch and isinstance(value, torch.Tensor):
             if not value.is_leaf:

@@ -3,12 +3,8 @@
 import contextlib
 import importlib
 
-# DistributedDataParallel and the optimisers import these on first use, which takes seconds.
-_IMPORTED_LATE = ("torch._dynamo", "torch.profiler._cupti_monitor")
-
 
 def import_what_training_needs() -> None:
-    """Import them once in the server, and before any rank's time starts to run."""
-    for name in _IMPORTED_LATE:
-        with contextlib.suppress(ImportError):
-            importlib.import_module(name)
+    """DDP and the optimisers import this on first use, which would take seconds of each call."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("torch._dynamo")
