@@ -94,13 +94,15 @@ def _status(record: Record, marks: list[Mark], edition: str) -> tuple[Status, li
         return record.status, record.notes
     flags = []
     if record.status == "unreadable":
-        flags.append("the latest upload cannot be read, so this is the score of the one before")
+        flags.append(
+            "the latest upload could not be graded, so this is the score of the one before"
+        )
     if not marks:
         flags.append("its scores are no longer in the gradebook: grade this upload again")
     elif not run.work:
         flags.append("grading was interrupted: grade this upload again")
     elif run.edition != edition:
-        flags.append("the lesson, its checks or the limits have changed since this was graded")
+        flags.append("the lesson or its checks have changed since: grade this upload again")
     if outdated := [mark.exercise for mark in marks if mark.outdated]:
         flags.append(f"{', '.join(outdated)} changed after being marked: review it in Formgrader")
     return "flagged" if flags or run.flagged else record.status, flags + record.notes + run.notes

@@ -1,8 +1,12 @@
 """The layout of an output folder, and writing to it so that a kill leaves no half of a file."""
 
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+
+from nbformat import NotebookNode
+from nbformat.v4 import to_notebook_json
 
 
 @dataclass(frozen=True)
@@ -51,3 +55,11 @@ def write_whole(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_bytes(data)
     os.replace(partial, path)
+
+
+def read_notebook(path: Path) -> NotebookNode | None:
+    """One of the folder's notebooks, which Jupyter may have saved since. None if it is lost."""
+    try:
+        return to_notebook_json(json.loads(path.read_bytes()))
+    except (OSError, ValueError, AttributeError, TypeError):
+        return None

@@ -145,7 +145,8 @@ def save_scores(
     and commits once a cell.
     """
     gradebook.update_or_create_student(student)
-    [submitted] = gradebook.update_or_create_submission(lesson, student).notebooks
+    with gradebook.db.no_autoflush:  # or SQLAlchemy warns about nbgrader's half-built rows
+        [submitted] = gradebook.update_or_create_submission(lesson, student).notebooks
     cells = {c.metadata.nbgrader.grade_id: c for c in graded.cells if "nbgrader" in c.metadata}
     for grade in submitted.grades:
         grade.auto_score, _ = utils.determine_grade(cells[grade.name])

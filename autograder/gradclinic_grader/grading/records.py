@@ -15,10 +15,11 @@ class Run:
     """What running a notebook showed. It holds for as long as `work` and `edition` do."""
 
     work: str  # the submission's digest; empty while the gradebook is being changed
-    edition: str  # a digest of the lesson, the checks and the limits
+    edition: str  # a digest of the lesson and the checks
     notes: list[str] = field(default_factory=list)
     flagged: bool = False
     mistakes: dict[str, str] = field(default_factory=dict)  # failed exercise -> headline
+    timeout: float | None = None  # if a cell had an accident, the time limit that held then
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,117 @@
+"""Grade a class's notebooks into grades, feedback and an nbgrader course."""
+
+import argparse
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gradclinic.commands import WrongCall
+from gradclinic_grader.kernels.limits import Limits
+
+if TYPE_CHECKING:
+    from gradclinic_grader.grading.class_run import Outcome
+    from gradclinic_grader.grading.workers import Workers
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    _keep_apart(args.submissions.resolve(), args.out.resolve())
+    try:
+        from gradclinic_grader.grading.workers import cluster_workers, local_workers
+        from gradclinic_grader.kernels.launcher import NoKernel
+    except ModuleNotFoundError as error:
+        raise WrongCall(f'{error}: pip install "gradclinic[classroom]"') from None
+
+    # Before anything else is imported: torch then loads on one core while nbgrader does on another.
+    where = (
+        cluster_workers(args.scheduler, args.jobs) if args.scheduler else local_workers(args.jobs)
+    )
+    try:
+        with where as workers:
+            outcome, warnings = _grade(args, workers)
+    except (NoKernel, OSError) as error:
+        print(f"\nGrading stopped: {error}\nRun it again, and it goes on.", file=sys.stderr)
+        return 1
+    return _report(outcome, warnings, args.out)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gradclinic-grader grade", description=__doc__)
+    add = parser.add_argument
+    add("submissions", type=Path, help="a folder with a subfolder a student, or an LMS download")
+    add("--out", type=Path, required=True, metavar="DIR", help="new, or from an earlier run")
+    add("--lesson", action="append", metavar="NAME", help="default: all that were handed in")
+    add("--jobs", type=_positive(int), metavar="N", help="notebooks at once (default: the cores)")
+    add("--roster", type=Path, metavar="FILE", help="the class list, to show who is missing")
+    add("--scheduler", metavar="ADDRESS", help="grade on this Dask cluster")
+    add("--course", type=Path, metavar="DIR", help="your own edition of the course")
+    add(
+        "--timeout",
+        type=_positive(float),
+        default=Limits.seconds,
+        metavar="SECONDS",
+        help="the time that one cell may take (default: %(default)s)",
+    )
+    return parser
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be more than 0, not {text}")
+        return value
+
+    return number
+
+
+def _keep_apart(submissions: Path, out: Path) -> None:
+    if out.is_relative_to(submissions):
+        raise WrongCall("--out must lie outside the submissions, which grading never changes")
+    if any(submissions.is_relative_to(out / name) for name in ("course", "feedback")):
+        raise WrongCall(f"grading would write over {submissions}; choose another --out")
+
+
+def _grade(args: argparse.Namespace, workers: "Workers") -> tuple["Outcome", list[str]]:
+    try:
+        from gradclinic_grader.course import load_course
+        from gradclinic_grader.grading.class_run import grade_class
+        from gradclinic_grader.grading.folder import OutputFolder
+        from gradclinic_grader.grading.records import load_records
+        from gradclinic_grader.submissions.batch import open_submissions
+    except ModuleNotFoundError as error:
+        raise WrongCall(f'{error}: pip install "gradclinic[classroom]"') from None
+
+    course = load_course(args.course)
+    hidden = [path for path in (args.submissions, args.course, args.roster) if path]
+    known = load_records(OutputFolder(args.out))
+    with open_submissions(args.submissions, course, args.lesson, args.roster, known) as batch:
+        outcome = grade_class(batch, course, args.out, workers, Limits(args.timeout), hidden)
+        return outcome, batch.warnings
+
+
+def _report(outcome: "Outcome", warnings: list[str], out: Path) -> int:
+    counts = Counter(result.status for result in outcome.results)
+    statuses = ", ".join(f"{count} {status}" for status, count in counts.most_common())
+    print(f"Ran {outcome.examined} notebook(s); {outcome.unchanged} had not changed.")
+    print(f"{out / 'grades.csv'}: {statuses}.")
+    troubled = [r for r in outcome.results if r.status in ("flagged", "unreadable")]
+    lines = [f"{r.status}: {r.student}, {r.lesson}: {r.note}" for r in troubled] + warnings
+    for line in lines[:20]:
+        print(" ", _printable(line))
+    if len(lines) > 20:
+        print(f"  and {len(lines) - 20} more")
+    if unmarked := sum(result.unmarked for result in outcome.results):
+        print(f"{unmarked} written answer(s) to mark: run `jupyter lab` in {out / 'course'},")
+        print("and choose Nbgrader > Formgrader.")
+    print(f"See {out / 'overview.html'}")
+    return 1 if lines else 0
+
+
+def _printable(text: str) -> str:
+    """Students choose their files' names, so none may steer the terminal, or fail to encode."""
+    encoding = sys.stdout.encoding or "utf-8"
+    plain = "".join(character if character.isprintable() else " " for character in text)
+    return plain.encode(encoding, "replace").decode(encoding)

@@ -1,0 +1,32 @@
+"""Digests of what a grade depends on besides the student's work."""
+
+import hashlib
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import gradclinic
+
+
+@cache
+def library_digest() -> str:
+    """Of the checks installed here. A release may change more, so its number counts too."""
+    library = Path(gradclinic.__file__).parent
+    files = [file for name in ("checking", "exercises") for file in (library / name).rglob("*.py")]
+    texts = sorted(file.read_text(encoding="utf-8") for file in files)
+    return _digest([gradclinic.__version__, texts])
+
+
+def edition_digest(learner: Any, private_checks: str) -> str:
+    """Of a lesson's code, points and checks. Rewording its text changes no grade."""
+    cells = [
+        [cell.source, cell.metadata.get("nbgrader", {})]
+        for cell in learner.cells
+        if cell.cell_type == "code" or "nbgrader" in cell.metadata
+    ]
+    return _digest([cells, private_checks, library_digest()])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,37 @@
+"""A kernel in a process of its own, for systems where forking torch is impossible or unsafe."""
+
+import os
+import threading
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from gradclinic_grader.kernels import channel
+
+
+def main() -> None:
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nowhere, 0)
+    os.dup2(nowhere, 1)
+    threading.Thread(target=_end_with, args=[psutil.Process().parent()], daemon=True).start()
+    try:
+        from gradclinic_grader.kernels.inside.server import Server
+
+        if settings := channel.receive(requests):
+            channel.send(replies, pid=os.getpid())
+            Server().serve(settings, Path(settings["scratch"]), "none", requests, replies)
+    except Exception:
+        channel.send(replies, failed=traceback.format_exc())
+    finally:
+        os._exit(0)
+
+
+def _end_with(grader: psutil.Process) -> None:
+    grader.wait()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            process.kill()
+    os._exit(0)

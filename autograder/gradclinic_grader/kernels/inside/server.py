@@ -1,0 +1,96 @@
+"""A kernel's life: settle into its scratch folder, then run cells until the grader hangs up."""
+
+import os
+import pkgutil
+import random
+import sys
+import tempfile
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import IO, Any
+
+import numpy
+import torch
+
+import gradclinic
+from gradclinic.checking import catalogue, judging, progress_file
+from gradclinic.pictures import plots
+from gradclinic_grader.kernels import channel
+from gradclinic_grader.kernels.inside import colab
+from gradclinic_grader.kernels.inside.guard import Guard
+from gradclinic_grader.kernels.inside.outputs import Outputs
+from gradclinic_grader.kernels.inside.shell import GradingShell
+from gradclinic_grader.kernels.limits import Limits
+
+# What torch loads only at the first optimiser, `autograd.grad` or comparison.
+_LOADED_LATE = (
+    "torch._dynamo",
+    "torch.fx.experimental.symbolic_shapes",
+    "torch.testing",
+    "matplotlib.pyplot",
+    "torchviz",
+)
+
+
+class Server:
+    def __init__(self) -> None:
+        self._shell = GradingShell.create()
+        colab.stand_in()
+
+    def warm_up(self) -> None:
+        """Do once what every kernel would. No torch operation: its threads would not be forked."""
+        library = pkgutil.walk_packages(gradclinic.__path__, "gradclinic.", onerror=lambda _: None)
+        ours = [module.name for module in library if not module.name.endswith("__main__")]
+        for name in [*_LOADED_LATE, *ours]:
+            with suppress(Exception):  # whoever needs it will meet the error, and report it
+                import_module(name)
+        plots.curves({"fonts": [1, 10]}, x="x", y="y", caption="Loads the fonts.", log=True)
+
+    def serve(
+        self,
+        settings: dict[str, Any],
+        scratch: Path,
+        isolation: str,
+        requests: IO[bytes],
+        replies: IO[bytes],
+    ) -> None:
+        _move_into(scratch)
+        _seed(settings["seed"])
+        catalogue.lessons()
+        exec(settings["checks"], {})
+        limits, guard, pid = Limits(**settings["limits"]), Guard(scratch), os.getpid()
+
+        def tell(**message: Any) -> None:
+            if os.getpid() != pid:  # the student's code forked, and the copy has run on
+                os._exit(0)
+            channel.send(replies, **message)
+
+        tell(isolation=isolation)
+        while request := channel.receive(requests):
+            outputs = Outputs(limits)
+            if request["test"]:
+                self._shell.run_test(request["source"], outputs, guard.check)
+            else:
+                self._shell.run_student_cell(
+                    request["source"], outputs, request["stop_at"], lambda n: tell(statement=n)
+                )
+            tampered = guard.undo_tampering(self._shell.user_ns)
+            tell(outputs=outputs.finished(), error=outputs.error, tampered=tampered)
+
+
+def _move_into(scratch: Path) -> None:
+    os.chdir(scratch)
+    sys.path.append(str(scratch))  # last, so that a file of the student's shadows nothing
+    tempfile.tempdir = str(scratch)
+    for name in ("HOME", "USERPROFILE", "TMPDIR", "TEMP", "TMP", "XDG_CACHE_HOME", "MPLCONFIGDIR"):
+        os.environ[name] = str(scratch)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")
+    os.environ[progress_file.VARIABLE] = str(scratch / "progress.jsonl")
+
+
+def _seed(seed: int) -> None:
+    os.environ[judging.SEED_VARIABLE] = str(seed)
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.default_generator.manual_seed(seed)

@@ -1,0 +1,165 @@
+"""IPython, as in a notebook, but with nobody at the keyboard and nothing to install."""
+
+import ast
+import builtins
+import getpass
+import re
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NoReturn
+
+from IPython.core.displayhook import DisplayHook
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.inputtransformer2 import TransformerManager
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from gradclinic_grader.kernels.inside.outputs import Outputs, Stream
+from gradclinic_grader.kernels.limits import Limits
+
+_DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_SKIPPED_MAGICS = ("pip", "conda", "mamba", "micromamba", "uv", "matplotlib", "debug", "pdb")
+_FETCHES = re.compile(r"\b(pip3?|conda|mamba|micromamba|uv|apt|apt-get|wget|curl|git|gdown)\b")
+
+
+class _Publisher(DisplayPublisher):
+    def publish(self, data: Any, *args: Any, **kwargs: Any) -> None:
+        GradingShell.instance().stream.outputs.show(data)
+
+    def clear_output(self, wait: bool = False) -> None:
+        pass
+
+
+class _LastValue(DisplayHook):
+    def write_output_prompt(self) -> None:
+        pass
+
+    def write_format_data(self, format_dict: Any, md_dict: Any = None) -> None:
+        GradingShell.instance().stream.outputs.show(format_dict)
+
+
+class GradingShell(InteractiveShell):
+    kernel = None  # libraries look for this attribute to tell a notebook from a terminal
+    stream = Stream(Outputs(Limits()))
+
+    @classmethod
+    def create(cls) -> "GradingShell":
+        config = Config()
+        config.HistoryManager.enabled = False  # it would start a thread, and keep a file
+        config.HistoryManager.hist_file = ":memory:"
+        config.DisplayFormatter.active_types = ["text/plain", "image/svg+xml", "image/png"]
+        shell = cls.instance(
+            config=config, display_pub_class=_Publisher, displayhook_class=_LastValue, cache_size=0
+        )
+        for name in _SKIPPED_MAGICS:
+            shell.register_magic_function(_skip, magic_name=name)
+        shell.user_ns.update(exit=sys.exit, quit=sys.exit)
+        builtins.input = getpass.getpass = _no_input
+        warnings.filterwarnings("ignore", "FigureCanvasAgg is non-interactive")
+        warnings.filterwarnings("ignore", "To exit: use")
+        return shell
+
+    def init_ipython_dir(self, ipython_dir: Any) -> None:
+        """Leave the teacher's own IPython profile alone. This and the next would create it."""
+
+    def init_profile_dir(self, profile_dir: Any) -> None:
+        pass
+
+    def init_virtualenv(self) -> None:
+        pass
+
+    def _tee(self, channel: str) -> Any:
+        """IPython 9 would keep all that is printed, however much, for its history."""
+        return nullcontext()
+
+    def run_student_cell(
+        self, source: str, outputs: Outputs, stop_at: int | None, announce: Callable[[int], None]
+    ) -> None:
+        self._begin(outputs)
+        self._stop_at, self._announce = stop_at, announce
+        try:
+            result = self.run_cell(source, store_history=False)
+            error = result.error_before_exec or result.error_in_exec
+        except BaseException as escaped:
+            error = escaped
+        if error is not None:
+            outputs.fail(error)
+
+    def run_test(self, source: str, outputs: Outputs, check: Callable[..., None]) -> None:
+        """With the real `check`, and not through IPython, whose hooks a student can set."""
+        self._begin(outputs)
+        try:
+            python = TransformerManager().transform_cell(source)
+            with self.builtin_trap:
+                exec(compile(python, "<test>", "exec"), {**self.user_ns, "check": check})
+        except BaseException as error:
+            outputs.fail(error)
+
+    def _begin(self, outputs: Outputs) -> None:
+        self.stream.outputs = outputs
+        sys.stdout = sys.stderr = self.stream
+        self._announce = None
+
+    async def run_ast_nodes(
+        self,
+        nodelist: list[ast.stmt],
+        cell_name: str,
+        interactivity: str = "last_expr",
+        compiler: Any = compile,
+        result: Any = None,
+    ) -> bool:
+        """Run a statement at a time, so that after an accident the grader knows which it was."""
+        run = super().run_ast_nodes
+        announce, self._announce = self._announce, None
+        if announce is None:  # a magic such as %%capture is running its own body
+            return bool(await run(nodelist, cell_name, interactivity, compiler, result))
+        for index, node in enumerate(nodelist):
+            is_cut = self._stop_at is not None and index >= self._stop_at
+            if is_cut and not isinstance(node, _DEFINITIONS):
+                continue
+            announce(index)
+            shown = interactivity if node is nodelist[-1] else "none"
+            if await run([node], cell_name, shown, compiler, result):
+                # The student's machine had that package, or that magic. The answer may not need it.
+                error = result.error_in_exec
+                if not isinstance(error, ImportError) and type(error).__name__ != "UsageError":
+                    return True
+        return False
+
+    def showtraceback(self, *args: Any, **kwargs: Any) -> None:
+        """Errors are reported with the reply, and IPython's own display of them is slow."""
+
+    def showsyntaxerror(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def showindentationerror(self) -> None:
+        pass
+
+    def enable_gui(self, gui: Any = None) -> None:
+        pass
+
+    def system(self, cmd: str) -> None:  # type: ignore[override]
+        """`!command`. An install or download could only wait for a network, or change Python."""
+        if _FETCHES.search(cmd):
+            return _skip(cmd)
+        with subprocess.Popen(
+            self.var_expand(cmd, depth=1),
+            shell=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        ) as process:
+            while process.stdout and (text := process.stdout.read(4096)):
+                self.stream.write(text)
+
+
+def _skip(line: str) -> None:
+    print("[skipped while grading]")
+
+
+def _no_input(*prompt: object, **options: object) -> NoReturn:
+    raise EOFError("nobody is there to answer input() while the notebook is graded")

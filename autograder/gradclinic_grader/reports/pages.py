@@ -1,0 +1,48 @@
+"""Fill in the HTML templates. Every value is escaped, unless it is made into markup here."""
+
+from functools import lru_cache
+from typing import Any
+
+import jinja2
+import mistune
+import pygments
+from markupsafe import Markup
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import PythonLexer
+
+from gradclinic.pictures import palette
+from gradclinic_grader.reports.table import number
+
+_LONGEST_COLOURED = 50_000  # characters; colouring is slow on a pasted data set
+_lexer, _formatter = PythonLexer(), HtmlFormatter(cssclass="code")
+_markdown = mistune.create_markdown(escape=True, plugins=["table"])
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment.get_template(template).render(**values)
+
+
+@lru_cache(maxsize=256)  # starters and common answers repeat
+def _python(source: str) -> Markup:
+    if len(source) > _LONGEST_COLOURED:
+        return Markup('<div class="code"><pre>{}</pre></div>').format(source)
+    return Markup(pygments.highlight(source, _lexer, _formatter))
+
+
+@lru_cache(maxsize=256)
+def _lesson_text(markdown: str) -> Markup:
+    return Markup(_markdown(markdown))
+
+
+_environment = jinja2.Environment(
+    loader=jinja2.PackageLoader("gradclinic_grader.reports"),
+    autoescape=True,
+    auto_reload=False,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_environment.filters.update(python=_python, lesson_text=_lesson_text, number=number)
+_environment.globals.update(
+    palette=palette, code_colours=Markup("\n".join(_formatter.get_token_style_defs(".code")))
+)
