@@ -148,14 +148,17 @@ def save_scores(
     with gradebook.db.no_autoflush:  # or SQLAlchemy warns about nbgrader's half-built rows
         [submitted] = gradebook.update_or_create_submission(lesson, student).notebooks
     cells = {c.metadata.nbgrader.grade_id: c for c in graded.cells if "nbgrader" in c.metadata}
+    # One query, where `grade.name` would make one for every cell.
+    ours = gradebook.db.query(api.BaseCell.id, api.BaseCell.name)
+    names = dict(ours.filter_by(notebook_id=submitted.notebook_id).all())
     for grade in submitted.grades:
-        grade.auto_score, _ = utils.determine_grade(cells[grade.name])
+        grade.auto_score, _ = utils.determine_grade(cells[names[grade.cell_id]])
         if grade.manual_score is None:
             grade.needs_manual_grade = grade.auto_score is None
-        elif grade.name in changed:
+        elif names[grade.cell_id] in changed:
             grade.needs_manual_grade = True
     for comment in submitted.comments:
-        cell = cells[comment.name]
+        cell = cells[names[comment.cell_id]]
         untouched = cell.metadata.nbgrader.get("checksum") == utils.compute_checksum(cell)
         comment.auto_comment = "No response." if untouched else None
     gradebook.db.commit()
@@ -165,6 +168,8 @@ def save_particulars(
     gradebook: api.Gradebook, student: str, lesson: str, when: datetime | None, flag: bool
 ) -> None:
     """The time of submission, and Formgrader's flag, which only the teacher takes down."""
+    if when is None and not flag:
+        return
     submission = gradebook.find_submission(lesson, student)
     if when is not None:
         submission.timestamp = when.astimezone(UTC).replace(tzinfo=None) if when.tzinfo else when

@@ -23,14 +23,8 @@ from gradclinic_grader.kernels.inside.outputs import Outputs
 from gradclinic_grader.kernels.inside.shell import GradingShell
 from gradclinic_grader.kernels.limits import Limits
 
-# What torch loads only at the first optimiser, `autograd.grad` or comparison.
-_LOADED_LATE = (
-    "torch._dynamo",
-    "torch.fx.experimental.symbolic_shapes",
-    "torch.testing",
-    "matplotlib.pyplot",
-    "torchviz",
-)
+_OFTEN_IMPORTED = ("torch.fx.experimental.symbolic_shapes", "matplotlib.pyplot", "torchviz")
+_OUR_PACKAGES = ("checking", "exercises", "diagnosis", "graph", "parallel", "pictures")
 
 
 class Server:
@@ -39,12 +33,17 @@ class Server:
         colab.stand_in()
 
     def warm_up(self) -> None:
-        """Do once what every kernel would. No torch operation: its threads would not be forked."""
-        library = pkgutil.walk_packages(gradclinic.__path__, "gradclinic.", onerror=lambda _: None)
-        ours = [module.name for module in library if not module.name.endswith("__main__")]
-        for name in [*_LOADED_LATE, *ours]:
+        """Do once what every kernel would. Compute nothing: torch's threads survive no fork."""
+        names = list(_OFTEN_IMPORTED)
+        for package in _OUR_PACKAGES:
+            folders = [str(Path(gradclinic.__file__).with_name(package))]
+            found = pkgutil.walk_packages(folders, f"gradclinic.{package}.", lambda name: None)
+            names += [module.name for module in found if not module.name.endswith("__main__")]
+        for name in names:
             with suppress(Exception):  # whoever needs it will meet the error, and report it
                 import_module(name)
+        # The first optimiser loads torch's compiler, which takes as long as torch itself.
+        torch.optim.SGD([torch.empty(0, requires_grad=True)]).zero_grad()
         plots.curves({"fonts": [1, 10]}, x="x", y="y", caption="Loads the fonts.", log=True)
 
     def serve(

@@ -26,6 +26,7 @@ def main() -> NoReturn:
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     available = isolation.available()  # while forks are still cheap
+    gc.disable()  # imports make much, and free little
     server: Any
     try:
         from gradclinic_grader.kernels.inside.server import Server
@@ -36,6 +37,7 @@ def main() -> NoReturn:
         server = traceback.format_exc()
     # Or the collector would write to every object, and each kernel would copy all the pages.
     gc.freeze()
+    gc.enable()
     linux.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 
