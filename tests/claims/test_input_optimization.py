@@ -1,0 +1,128 @@
+"""What lesson 06 says and no cell proves, and its optional ending."""
+
+import sys
+
+import pytest
+import torch
+from nbformat.v4 import new_code_cell, new_notebook
+from torch import nn
+
+from lessons.harness import execute, run_cell, source
+
+LESSON = source("06_input_optimization")
+
+
+def run(*cells):
+    namespace = {"__name__": "__main__"}
+    for text in (*(cell.text for cell in LESSON.with_role("setup")), *cells):
+        run_cell(text, namespace)
+    return namespace
+
+
+def ending():
+    load, attack = (cell.text for cell in LESSON.with_role("demo") if "resnet" in cell.text)
+    return load.replace("DOWNLOAD = False", "DOWNLOAD = True"), attack
+
+
+def descend(x, optimiser, scale=1.0):
+    for _ in range(20):
+        optimiser.zero_grad()
+        (scale * (x - 3).square().sum()).backward()
+        optimiser.step()
+    return x.detach()
+
+
+def test_a_move_to_another_device_gives_a_non_leaf():
+    x = torch.zeros(2, requires_grad=True)
+    assert x.to("cpu") is x
+    with pytest.raises(ValueError, match="non-leaf"):
+        torch.optim.Adam([x.to("meta")])
+
+
+def test_retain_grad_gets_away_with_it_behind_a_bare_conversion():
+    x = torch.zeros(2, dtype=torch.float64, requires_grad=True).to(torch.float32)
+    x.retain_grad()
+    assert descend(x, torch.optim.SGD([x], lr=0.4)).allclose(torch.tensor(3.0))
+
+
+def test_an_optimiser_silently_skips_a_tensor_without_a_gradient(recwarn):
+    x = torch.ones(2, requires_grad=True)
+    torch.optim.Adam([x]).step()
+    assert x.tolist() == [1, 1] and not recwarn
+
+
+@pytest.mark.parametrize(("method", "hides"), [(torch.optim.Adam, True), (torch.optim.SGD, False)])
+def test_adam_hides_the_scale_of_a_loss_and_plain_descent_does_not(method, hides):
+    summed, averaged = (torch.zeros(2, requires_grad=True) for _ in range(2))
+    descend(summed, method([summed], lr=0.05))
+    descend(averaged, method([averaged], lr=0.05), scale=1 / 25)
+    assert summed.allclose(averaged, atol=1e-3) == hides
+
+
+def test_in_training_mode_a_row_depends_on_its_company():
+    layer, x = nn.BatchNorm1d(1, momentum=0.0), torch.tensor([[0.0], [1.0], [5.0]])
+    assert layer(x)[0] != layer(x[:2])[0]
+    assert layer.eval()(x)[0] == layer(x[:2])[0]
+
+
+def test_lbfgs_stalls_on_a_closure_with_an_old_loss():
+    x = torch.zeros(1, requires_grad=True)
+    loss = (x - 3).square().sum()
+
+    def closure():
+        x.grad = None
+        loss.backward(retain_graph=True)
+        return loss
+
+    torch.optim.LBFGS([x], line_search_fn="strong_wolfe").step(closure)
+    assert abs(x.item() - 3) > 1
+
+
+def test_the_terrain_is_as_the_text_describes_it():
+    lesson = run()
+    terrain, search = lesson["trained_terrain"]().requires_grad_(False).eval(), lesson["search"]
+
+    def end(start, target=0.7):
+        x = search(terrain, [start], target, steps=300)[-1]
+        return x[0].tolist(), terrain(x).item()
+
+    assert lesson["survey"]().max() < 1.2
+    for guess in lesson["GUESSES"]:
+        place, height = end(guess)
+        assert height == pytest.approx(0.7, abs=0.005) and max(map(abs, place)) < 1
+    assert end([0.4, 0.8], 0.8)[1] == pytest.approx(0.67, abs=0.03), "a lower hill"
+    assert end([-0.75, 0.15])[0][0] < -1, "a way off the map"
+
+
+def test_the_ending_says_so_when_its_package_is_absent(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    run(*ending())
+    assert "transformers is not installed" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_ending_says_so_when_it_is_offline(monkeypatch, tmp_path):
+    pytest.importorskip("transformers")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    assert "Are you offline?" in printed_by_the_ending(tmp_path)
+
+
+@pytest.mark.slow
+def test_the_ending_turns_a_real_resnets_verdict_into_goldfish(tmp_path):
+    pytest.importorskip("transformers")
+    printed = printed_by_the_ending(tmp_path)
+    if "Are you offline?" in printed:
+        pytest.skip("microsoft/resnet-50 cannot be downloaded from Hugging Face")
+    assert "before: goldfish" not in printed and "after: goldfish" in printed
+    assert "network unchanged: True" in printed and "within the budget: True" in printed
+
+
+def printed_by_the_ending(folder):
+    """In a kernel, because the hub's client reads its settings once, on import."""
+    budget = (
+        'if resnet: print("within the budget:", bool((changed - photo).abs().max() < 4.01 / 255))'
+    )
+    cells = [*(cell.text for cell in LESSON.with_role("setup")), *ending(), budget]
+    book = execute(new_notebook(cells=[new_code_cell(text) for text in cells]), folder)
+    return "".join(output.get("text", "") for cell in book.cells for output in cell.outputs)
