@@ -121,10 +121,10 @@ def mask(answer: Any) -> str:
     def reference(scores: Tensor, values: Tensor, dropped: Tensor) -> Tensor:
         return (scores.softmax(-1) * ~dropped) @ values
 
-    for rows, width in SIZES:
-        scores, values = _batch(rows, width), _batch(width, 3)
-        dropped = torch.rand(rows, width) < 0.4
-        dropped[:, 0], dropped[0, 1] = False, True
+    for shape in ((6, 4), (2, 3, 7)):
+        scores, values = torch.randn(shape, requires_grad=True), _batch(shape[-1], 3)
+        dropped = torch.rand(shape) < 0.4
+        dropped[..., 0], dropped[..., 0, 1] = False, True
         with torch.no_grad():
             result = expect.tensor(answer(scores.clone(), values.clone(), dropped.clone()))
         if expect.agree(result, scores.masked_fill(dropped, -torch.inf).softmax(-1) @ values):

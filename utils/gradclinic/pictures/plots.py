@@ -14,7 +14,8 @@ from gradclinic.pictures.picture import Picture
 
 def canvas(columns: int = 1, *, width: float = 7.2, height: float = 3.0) -> tuple[Figure, Any]:
     """A figure and its axes (an array of them for several columns). Sizes are in inches."""
-    figure = Figure(figsize=(width, height), facecolor=PAPER, layout="constrained")
+    figure = Figure(figsize=(width, height), facecolor=PAPER)
+    figure.set_layout_engine("constrained", w_pad=0.12, h_pad=0.1)
     axes = figure.subplots(1, columns)
     for axis in figure.axes:
         axis.set_facecolor(PAPER)
@@ -26,8 +27,8 @@ def canvas(columns: int = 1, *, width: float = 7.2, height: float = 3.0) -> tupl
 
 def finish(figure: Figure, caption: str) -> Picture:
     """Put the caption, which says where to look, under the figure, and render both."""
-    lines = textwrap.fill(caption, int(figure.get_figwidth() * 14))
-    figure.supxlabel(lines, x=0.01, ha="left", fontsize=9.5, color=INK, parse_math=False)
+    lines = textwrap.fill(caption, int(figure.get_figwidth() * 13))
+    figure.supxlabel(lines, x=0.02, ha="left", fontsize=9.5, color=INK, parse_math=False)
     buffer = io.StringIO()
     with matplotlib.rc_context({"svg.hashsalt": "gradclinic"}):
         figure.savefig(buffer, format="svg", facecolor=PAPER, metadata={"Date": None})

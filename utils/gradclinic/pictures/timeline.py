@@ -27,7 +27,7 @@ def timeline(name: str, events: Sequence[tuple[str, str, int]], *, caption: str)
             role, label = FAULT, f"expects {versions[saved]},\nfinds {version}"
             axis.plot([saved, at], [versions[saved]] * 2, ":", color=SAVED.line)
             axis.plot([at, at], [versions[saved], version], ":", color=FAULT.line)
-        axis.plot(at, version, role.marker, ms=12, mfc=role.fill, mec=role.line, mew=1.6)
+        axis.plot(at, version, role.marker, ms=12, mfc=role.fill, mec=role.line, mew=1.6, zorder=3)
         place = {"xytext": (0, 11), "textcoords": "offset points", "ha": "center"}
         axis.annotate(label, (at, version), color=role.line, fontsize=9.5, **place)
     labels = [

@@ -1,0 +1,102 @@
+# %% [markdown]
+# # 00 · Start here
+#
+# This course teaches PyTorch's autograd by repair. You meet a real error, see it in a picture of the
+# graph, and mend the code. You need to have trained a model in PyTorch, and nothing more.
+#
+# This page takes five minutes. Run each cell with **Shift+Enter**.
+
+# %% role="setup"
+import torch
+
+from gradclinic import check, device, draw, expect_error, hint, progress
+
+DEVICE = device()
+
+# %%
+print(f"PyTorch {torch.__version__} works, and the lessons will run on: {DEVICE}")
+
+# %% [markdown]
+# A CPU is enough for every lesson, also for those about several GPUs.
+#
+# ## 1. See a graph
+#
+# As you compute, PyTorch records each operation in a graph. `backward()` walks that graph from the
+# loss back to the tensors that should learn. `draw` shows it.
+#
+# This line, $wx + b$, should learn both its slope `w` and its offset `b`.
+
+# %%
+w = torch.tensor(2.0, device=DEVICE, requires_grad=True)
+b = torch.tensor(1.0, device=DEVICE, requires_grad=True)
+x = torch.tensor([1.0, 2.0, 3.0], device=DEVICE)
+
+y = w * x + b.item()
+
+draw({"y": y}, {"w": w, "b": b, "x": x}, caption="A path leads from w to y. None leads from b.")
+
+# %% [markdown]
+# `b.item()` is a plain Python number, and a number has no place in the graph. So there is no
+# gradient for `b`, and asking for one is an error.
+#
+# The lessons raise errors on purpose. Inside `expect_error`, an error is shown and the notebook
+# goes on.
+
+# %%
+with expect_error("not have been used in the graph"):
+    torch.autograd.grad(y.sum(), b)
+
+# %% [markdown]
+# ## 2. Repair it
+#
+# ### Exercise: reconnect the offset
+#
+# An exercise is two cells: your answer, and its check. Run both as they are. The check will fail,
+# and say why.
+#
+# Then repair `line`, so that it returns $wx + b$ and both `w` and `b` get their gradients. Run both cells again.
+
+
+# %% starter="start-cut"
+def line(x, w, b):
+    return w * x + b.item()
+
+
+# %% solution="start-cut"
+def line(x, w, b):
+    # Autograd follows tensors. A number taken out of one leaves its history behind.
+    return w * x + b
+
+
+# %% test="start-cut" points=1
+check("start-cut", line)
+
+# %% [markdown]
+# A check tests what your code does, so any correct answer passes. If you are stuck, each exercise has
+# three hints. Run this cell again for the next one.
+
+# %%
+hint("start-cut")
+
+# %% [markdown]
+# What you have solved is remembered, also after a restart.
+
+# %%
+progress()
+
+# %% [markdown]
+# ## 3. Find your lesson
+#
+# Each lesson stands alone and takes about an hour. Take them in order, or start from your symptom.
+#
+# | what you see | lesson |
+# |---|---|
+# | "Trying to backward through the graph a second time"; memory that grows at each step | [01 · Computation graphs](01_computation_graphs.ipynb) |
+# | "does not require grad and does not have a grad_fn"; a loss that trains the wrong network | [02 · Detach](02_detach.ipynb) |
+# | "modified by an inplace operation"; "a leaf Variable that requires grad" | [03 · In-place operations](03_inplace_versions.ipynb) |
+# | it works on one GPU and fails on two; "grad can be implicitly created only for scalar outputs" | [04 · DataParallel](04_dataparallel.ipynb) |
+# | "Expected to have finished reduction in the prior iteration"; ranks that hang or drift apart | [05 · DDP and unused parameters](05_ddp_unused_parameters.ipynb) |
+# | you optimise an input, and it does not move, or the weights do; "can't optimize a non-leaf Tensor" | [06 · Input optimisation](06_input_optimization.ipynb) |
+#
+# **Run All** stops at the first exercise that you have not solved. That is as it should be: solve it,
+# and go on from there.

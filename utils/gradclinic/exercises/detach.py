@@ -1,0 +1,351 @@
+"""Checks and hints for lesson 02."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, mse_loss
+
+from gradclinic.checking import Lesson, Miss, expect
+
+lesson = Lesson("02_detach", "Detach: where a gradient stops")
+
+
+def _sgd(*modules: nn.Module) -> torch.optim.SGD:
+    return torch.optim.SGD([p for module in modules for p in module.parameters()], lr=0.3)
+
+
+def _weights(module: nn.Module) -> Tensor:
+    return nn.utils.parameters_to_vector(module.parameters()).detach()
+
+
+def _all_learn(trained: Mapping[str, nn.Module], start: Mapping[str, nn.Module], why: str) -> None:
+    for name, module in trained.items():
+        if torch.equal(_weights(module), _weights(start[name])):
+            raise Miss(
+                f"`{name}` does not learn", f"The error is gone, but its weights never move. {why}"
+            )
+
+
+def _still_trainable(*modules: nn.Module) -> None:
+    if not all(p.requires_grad for module in modules for p in module.parameters()):
+        raise Miss(
+            "a network was frozen",
+            "`requires_grad_(False)` changes the caller's network, for every later use of it. "
+            "Stop the gradient for this one use only.",
+        )
+
+
+@lesson.predict(
+    "detach-paths",
+    "The paths that remain",
+    hints=[
+        "Work out the values first: `w` is 2, so `h` is 6.",
+        "Replace whatever is detached by its value, as a plain number.",
+        "Then write `h` as 3w wherever it is still attached, and differentiate.",
+    ],
+)
+def paths(answer: Any) -> str:
+    w = torch.tensor(2.0, requires_grad=True)
+    h = 3 * w
+    results = {
+        "h * w": h * w,
+        "h.detach() * w": h.detach() * w,
+        "h * h.detach()": h * h.detach(),
+        "(h * w).detach() + w": (h * w).detach() + w,
+    }
+    expect.predictions(
+        answer,
+        {text: torch.autograd.grad(y, w, retain_graph=True)[0] for text, y in results.items()},
+        {
+            "h * w": "Nothing is cut here. Both factors depend on `w`, so there are two paths.",
+            "h.detach() * w": "The detached factor keeps its value, and only loses its path.",
+            "h * h.detach()": "Detaching one use of `h` leaves the other use attached to `w`.",
+            "(h * w).detach() + w": "The whole product is a constant. What is left?",
+        },
+    )
+    return "A detached tensor counts as a number, and every other path stays open."
+
+
+@lesson.repair(
+    "detach-gan",
+    "A GAN's fake batch",
+    hints=[
+        "`fake` is used twice. Which of the two losses is meant to train the generator?",
+        "The critic's loss needs only the fake's numbers. The generator's loss needs its history.",
+        "Detach `fake` in the critic's loss, and only there.",
+    ],
+)
+def gan(answer: Any) -> str:
+    start = {
+        "generator": nn.Sequential(nn.Linear(3, 4), nn.Tanh()),
+        "critic": nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1)),
+    }
+    mine, right = copy.deepcopy(start), copy.deepcopy(start)
+    passes: list[Tensor] = []
+    mine["generator"][0].weight.register_hook(passes.append)
+    optimisers = [_sgd(net) for net in mine.values()]
+    generator, critic = right.values()
+    for rows in (8, 5, 6):
+        real, noise = torch.randn(rows, 4) + 1, torch.randn(rows, 3)
+        with expect.sound_graph("Which of the two losses should go through the generator?"):
+            answer(*mine.values(), *optimisers, real.clone(), noise.clone())
+        for net, sign in ((critic, 1), (generator, -1)):
+            net.zero_grad()
+            (sign * (critic(generator(noise)).mean() - critic(real).mean())).backward()
+            _sgd(net).step()
+    _all_learn(mine, start, "Its loss needs an uncut path to it.")
+    if len(passes) > 3:
+        raise Miss(
+            "the critic's backward still goes through the generator",
+            f"Three steps made {len(passes)} backward passes through the generator. "
+            "`retain_graph=True`, or a second fake batch, ends the error and keeps the waste.",
+        )
+    expect.same_values(
+        mine, right, "Each network takes one step on its own loss, the critic first."
+    )
+    return (
+        "The critic treats the fake as data, and the generator's graph is there for its own loss."
+    )
+
+
+@lesson.repair(
+    "detach-remember",
+    "The best weights so far",
+    hints=[
+        "An optimiser updates parameters in place. Look up `detach()` in the table's first column.",
+        "You need two things: memory of its own, and no graph. One call gives each.",
+        "Chain `detach()` and `clone()`.",
+    ],
+)
+def remember(answer: Any) -> str:
+    for model in (nn.Linear(3, 2), nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1))):
+        before = {name: p.detach().clone() for name, p in model.named_parameters()}
+        kept = answer(model)
+        if not isinstance(kept, Mapping) or set(kept) != set(before):
+            raise Miss("the names are wrong", f"Return a dict with the keys {list(before)}.")
+        _still_trainable(model)
+        model(torch.randn(4, 3)).sum().backward()
+        _sgd(model).step()
+        for name, parameter in model.named_parameters():
+            value = expect.tensor(kept[name], "a remembered weight")
+            if value.data_ptr() == parameter.data_ptr():
+                raise Miss(
+                    "the remembered weights share the model's memory",
+                    f"One more training step changed your `{name}` too.\n"
+                    f"{expect.difference(value, before[name])}\n"
+                    "`detach()`, `.data` and `state_dict()` all hand out the same memory.",
+                )
+            expect.close(value, before[name], "a remembered weight")
+            if value.grad_fn is not None:
+                raise Miss(
+                    "the copies are still in the graph",
+                    "`clone()` is a recorded operation: a loss that used your copy would send a "
+                    "gradient to the live model.",
+                )
+    return "`clone()` gives the memory, and `detach()` drops the history."
+
+
+@lesson.repair(
+    "detach-cache",
+    "Cached features",
+    hints=[
+        "The features are made under a mode that marks them for good.",
+        "You want a mode that records nothing, but makes ordinary tensors.",
+        "Use `torch.no_grad()`.",
+    ],
+)
+def cache(answer: Any) -> str:
+    for count in (3, 1):
+        backbone, head = nn.Sequential(nn.Linear(5, 4), nn.Tanh()), nn.Linear(4, 1)
+        batches = [torch.randn(rows + 2, 5) for rows in range(count)]
+        cached = expect.several(answer(backbone, batches), count)
+        _still_trainable(backbone)
+        for features, batch in zip(cached, batches, strict=True):
+            expect.close(features, backbone(batch), "a batch's features")
+            if features.grad_fn is not None:
+                raise Miss(
+                    "the features keep the backbone's graph",
+                    "The first epoch would send gradients into the backbone and free that graph, "
+                    "and the second epoch would raise.",
+                )
+            with expect.naming(
+                "Inference tensors",
+                "the features are inference tensors",
+                "The head cannot save them. Neither `detach()` nor a copy made inside the mode "
+                "takes the mark away.",
+            ):
+                head(features)
+    return "`no_grad` records nothing, and its results can still be used in training."
+
+
+@lesson.repair(
+    "detach-chunks",
+    "A long sequence",
+    hints=[
+        "Which variable lives on from one turn of the loop to the next?",
+        "The next chunk needs that variable's values, and none of its history.",
+        "At the end of each turn, replace `state` by a pair of its two tensors, both detached.",
+    ],
+)
+def chunks(answer: Any) -> str:
+    for width, count in ((3, 3), (5, 4)):
+        start = nn.LSTM(2, width)
+        data = [(2 * torch.randn(3, 2, 2), 3 * torch.randn(3, 2, width)) for _ in range(count)]
+        mine, right, forgetful = (copy.deepcopy(start) for _ in range(3))
+        for lstm in (right, forgetful):
+            state = None
+            for inputs, targets in data:
+                outputs, (h, c) = lstm(inputs, state)
+                lstm.zero_grad()
+                mse_loss(outputs, targets).backward()
+                _sgd(lstm).step()
+                state = (h.detach(), c.detach()) if lstm is right else None
+        with expect.sound_graph(
+            "Backward still walks into an earlier chunk, through `h` or `c`. `retain_graph=True` "
+            "cannot help: the step has changed the weights which that chunk saved."
+        ):
+            answer(mine, _sgd(mine), data)
+        _all_learn({"lstm": mine}, {"lstm": start}, "Each chunk's loss must reach it.")
+        if expect.agree(_weights(mine), _weights(forgetful)):
+            raise Miss(
+                "the LSTM forgets at each boundary",
+                "The error is gone, but every chunk starts from an empty state. Carry the values.",
+            )
+        why = "Each chunk starts from the last one's `(h, c)`, and takes one step on its own loss."
+        expect.same_values({"lstm": mine}, {"lstm": right}, why)
+    return "The state's values cross the boundary, and the gradient does not."
+
+
+@lesson.repair(
+    "detach-target",
+    "A target network",
+    hints=[
+        "Nothing raises. Ask which of the two arguments of `mse_loss` have a graph.",
+        "Cut the goal, and not the network that computed it.",
+        "Compute `goal` under `torch.no_grad()`, or detach it.",
+    ],
+)
+def target(answer: Any) -> str:
+    for rows, shared in ((6, False), (9, True)):
+        online = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1))
+        nets = {"online": online, "target": online if shared else nn.Linear(3, 1)}
+        right = copy.deepcopy(nets)
+        states, rewards, after = torch.randn(rows, 3), torch.randn(rows, 1), torch.randn(rows, 3)
+        goal = rewards + 0.9 * right["target"](after).detach()
+        wanted = mse_loss(right["online"](states), goal)
+        wanted.backward()
+        loss = answer(*nets.values(), states, rewards, after)
+        _still_trainable(*nets.values())
+        expect.close(loss, wanted, "the loss", "A cut should not change its value.")
+        with expect.sound_graph("The prediction has to stay attached."):
+            loss.backward()
+        why = "The gradient must flow through the prediction, and none through the goal."
+        expect.same_gradients(nets, right, why)
+    return "The prediction moves towards the goal, and the goal holds still."
+
+
+@lesson.repair(
+    "detach-numbers",
+    "A loss rebuilt from numbers",
+    hints=[
+        "Each of the two lines cuts the graph. The table in section 2 has both culprits.",
+        "Keep each loss a tensor, and join them with an operation that autograd records.",
+        "Drop `.item()`, and use `torch.stack` in place of `torch.tensor`.",
+    ],
+)
+def numbers(answer: Any) -> str:
+    def reference(heads: nn.ModuleList, features: Tensor, targets: Tensor) -> Tensor:
+        return (torch.stack([head(features) for head in heads]) - targets).square().mean()
+
+    for count in (3, 2):
+        heads = nn.ModuleList(nn.Linear(4, 2) for _ in range(count))
+        features, targets = torch.randn(5, 4, requires_grad=True), torch.randn(5, 2)
+        loss = expect.tensor(answer(heads, features, targets), shape=())
+        if loss.requires_grad:
+            reached = torch.autograd.grad(loss, list(heads.parameters()), allow_unused=True)
+            if all(gradient is None for gradient in reached):
+                raise Miss(
+                    "the error is gone, but no head gets a gradient",
+                    "`requires_grad=True` makes a new leaf. Backward stops there, and the heads "
+                    "are on the other side of the cut.",
+                    expect.graph_of(answer(heads, features, targets), {"heads": heads}),
+                )
+        expect.behaves_like(answer, reference, heads=heads, features=features, targets=targets)
+    return "The losses stay tensors all the way, so every path is whole."
+
+
+@lesson.build(
+    "detach-straight-through",
+    "A straight-through estimator",
+    hints=[
+        "Get the value right first: divide by `step`, round, and multiply by `step`.",
+        "Add a term whose value is zero and whose gradient is one.",
+        "Return the rounded value plus `x - x.detach()`.",
+    ],
+)
+def straight_through(answer: Any) -> str:
+    for shape, step in (((7,), 0.25), ((3, 4), 0.7), ((5,), 2.0)):
+        wanted = torch.randint(-4, 5, shape) * step
+        x = (wanted + torch.empty(shape).uniform_(-0.4, 0.4) * step).requires_grad_()
+        before, incoming = expect.snapshot({"x": x}), torch.randn(shape)
+        result = answer(x, step)
+        expect.unchanged({"x": x}, before, "Training needs the unrounded values, to add up steps.")
+        expect.close(result, wanted, "the result", f"It should be the nearest multiple of {step}.")
+        with expect.sound_graph("Some term has to stay attached to `x`."):
+            result.backward(incoming)
+        if x.grad is None or not x.grad.any():
+            raise Miss(
+                "no gradient comes through the rounding",
+                "The values are right, but `round` has a slope of 0, as has a detached term.",
+            )
+        why = "The gradient that arrives must reach `x` as it is, whatever `step` is."
+        expect.close(x.grad, incoming, "the gradient of `x`", why)
+    return "The forward pass sees the rounded values, and the backward pass sees the identity."
+
+
+class _Classifier(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.body, self.head = nn.Linear(6, 4), nn.Linear(4, 2)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.body(x).tanh()
+        return self.head(features), features
+
+
+@lesson.repair(
+    "detach-case",
+    "The probe",
+    hints=[
+        "List every tensor that goes from the classifier into the probe.",
+        "Each of them is a path for the probe's gradient. Cut before the probe, not after it.",
+        "Detach the result of `torch.cat`.",
+    ],
+)
+def case(answer: Any) -> str:
+    start: dict[str, nn.Module] = {"net": _Classifier(), "probe": nn.Linear(6, 5)}
+    mine, right = copy.deepcopy(start), copy.deepcopy(start)
+    optimiser = _sgd(*mine.values())
+    net, probe = right.values()
+    for rows in (8, 5, 6):
+        x, labels, extras = torch.randn(rows, 6), torch.randint(2, (rows,)), torch.randn(rows, 5)
+        with expect.sound_graph("Does a path still lead from the probe into the classifier?"):
+            answer(*mine.values(), optimiser, x.clone(), labels, extras.clone())
+        logits, features = net(x)
+        guess = probe(torch.cat([features, logits], dim=1).detach())
+        _sgd(net, probe).zero_grad()
+        (cross_entropy(logits, labels) + mse_loss(guess, extras)).backward()
+        _sgd(net, probe).step()
+    _all_learn(mine, start, "The cut belongs between the two networks, not behind both.")
+    if not expect.agree(_weights(mine["net"]), _weights(net)):
+        raise Miss(
+            "the classifier does not learn as it would alone",
+            f"{expect.difference(_weights(mine['net']), _weights(net))}\nWith `retain_graph=True`, "
+            "or one summed loss, nothing raises, but the probe's gradient still flows into the "
+            "classifier along any path that is not cut.",
+        )
+    expect.same_values(mine, right, "The probe takes one step on its own loss for each batch.")
+    return "The probe reads the classifier's numbers, and sends nothing back."
