@@ -1,0 +1,79 @@
+"""How DataParallel divides a batch: the four steps, and what each row then weighs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from gradclinic.pictures.palette import (
+    FROZEN,
+    INK,
+    MUTED,
+    OPERATION,
+    RESULT,
+    SERIES,
+    TRAINABLE,
+    Role,
+)
+from gradclinic.pictures.picture import Picture
+from gradclinic.pictures.plots import canvas, finish
+
+
+def four_steps(
+    batch: Tensor, calls: Sequence[tuple[Tensor, Tensor]], result: Tensor, *, caption: str
+) -> Picture:
+    """One call of a DataParallel. `calls` has each replica's input and output, in any order."""
+    calls = sorted(calls, key=lambda call: call[0].get_device())
+    figure, axis = canvas(width=8.0, height=1.9 + 0.75 * len(calls))
+    middle, top = -(len(calls) - 1) / 2, 1.2
+    axis.set(xlim=(-0.45, 4.45), ylim=(-len(calls) + 0.15, top + 0.4))
+    axis.set_axis_off()
+
+    def box(x: float, y: float, text: str, role: Role, shape: str = "square") -> Any:
+        edge = {"boxstyle": f"{shape},pad=0.45", "fc": role.fill, "ec": role.line, "lw": 1.3}
+        return axis.text(x, y, text, ha="center", va="center", size=9, color=INK, bbox=edge)
+
+    def arrow(start: Any, end: Any, colour: str = MUTED, bend: float = 0.0) -> None:
+        line = {"arrowstyle": "-|>", "color": colour, "connectionstyle": f"arc3,rad={bend}"}
+        ends = {"patchA": start.get_bbox_patch(), "patchB": end.get_bbox_patch()}
+        axis.annotate("", end.get_position(), start.get_position(), arrowprops=line | ends)
+
+    def told(name: str, tensor: Tensor) -> str:
+        return f"{name} {list(tensor.shape)}\n{tensor.device}"
+
+    source = box(0, middle, told("batch", batch), FROZEN)
+    joined = box(4, middle, told("result", result), RESULT)
+    weights = box(2, top, f"the module's parameters\n{calls[0][0].device}", TRAINABLE, "round")
+    for row, (chunk, output) in enumerate(calls):
+        chain = [
+            source,
+            box(1, -row, told("chunk", chunk), FROZEN),
+            box(2, -row, f"replica {row}\n{chunk.device}", OPERATION),
+            box(3, -row, told("output", output), OPERATION),
+            joined,
+        ]
+        for start, end in zip(chain, chain[1:], strict=False):
+            arrow(start, end)
+        arrow(weights, chain[2], TRAINABLE.line, -0.62 if row else 0.0)
+    low = -len(calls) + 0.35
+    names = ((0.5, low, "1. scatter"), (1.62, 0.58, "2. replicate"), (2, low, "3. apply"))
+    for x, y, step in (*names, (3.5, low, "4. gather")):
+        axis.text(x, y, step, ha="center", va="center", size=10, weight="bold", color=INK)
+    return finish(figure, caption)
+
+
+def row_weights(chunks: Sequence[Tensor], *, caption: str) -> Picture:
+    """A bar for each row's share of the loss. `chunks` has the shares, one tensor a replica."""
+    figure, axis = canvas()
+    rows = 0
+    for index, chunk in enumerate(chunks):
+        colour = SERIES[index % len(SERIES)][0]
+        places = range(rows, rows + len(chunk))
+        bars = axis.bar(places, chunk.tolist(), color=f"{colour}30", edgecolor=colour)
+        labels = [f"replica\n{index}"] * len(chunk)
+        axis.bar_label(bars, labels, label_type="center", color=INK, fontsize=9)
+        rows += len(chunk)
+    axis.axhline(1 / rows, color=INK, linestyle="--", linewidth=1, label=f"on one GPU: 1/{rows}")
+    axis.set(xticks=range(rows), xlabel="row of the batch", ylabel="weight in the loss")
+    axis.legend(frameon=False, fontsize=9, loc="best")
+    return finish(figure, caption)
