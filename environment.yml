@@ -13,6 +13,11 @@ dependencies:
   - matplotlib-base>=3.8
   - nbgrader>=0.9.5,<0.10
   - numpy>=1.26
+  - charset-normalizer>=3
+  - openpyxl>=3.1
+  - python-dateutil>=2.8
+  - pyyaml>=6
+  - rapidfuzz>=3
   - setuptools
   - pip
   - pip:

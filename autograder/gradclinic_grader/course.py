@@ -10,7 +10,7 @@ from pathlib import Path
 import nbformat
 from nbformat import NotebookNode
 
-import gradclinic
+from gradclinic.bundled import notebooks_folder
 from gradclinic.commands import WrongCall
 
 
@@ -21,8 +21,8 @@ class Lesson:
     name: str
     solved: NotebookNode
     learner: NotebookNode
-    # Cells that the teacher's edition leaves out; a student's notebook may still hold them.
-    dropped: tuple[NotebookNode, ...] = ()
+    # Exercises that the teacher's edition leaves out; a student's notebook may still hold them.
+    dropped: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -91,9 +91,8 @@ def load_course(folder: Path | None = None) -> Course:
 def lesson_folders() -> tuple[Path, Path]:
     """Where our solved notebooks and our learner's notebooks are: in the wheel, or a checkout."""
     here = Path(__file__).resolve().parent
-    if (here / "solutions").is_dir():
-        return here / "solutions", Path(gradclinic.__file__).resolve().parent / "notebooks"
-    return here.parents[1] / "solutions", here.parents[1] / "notebooks"
+    packaged = here / "solutions"
+    return packaged if packaged.is_dir() else here.parents[1] / "solutions", notebooks_folder()
 
 
 def _read(path: Path) -> NotebookNode:

@@ -1,0 +1,1 @@
+"""Rosters and grade templates: reading them as spreadsheets save them, and filling them in."""

@@ -1,0 +1,160 @@
+"""Who is listed in a sheet: a teacher's own list, a Canvas gradebook or a Moodle worksheet."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+
+from gradclinic.commands import WrongCall
+from gradclinic_grader.sheets.reading import Sheet, number, tidy
+
+# Headings, in lower case and with nothing but their letters.
+_HEADINGS = {
+    "login": "user(name|id)?|(sis)?login(id|name)?|netid|uid|account|benutzername|anmeldename|"
+    "nomdutilisateur|usuario",
+    "id": "(student|sisuser|sis|lmsuser|canvas|canvasuser)?(id|number|no|nr)|idnumber|sid|"
+    "identifier|matrikel(nummer|nr)|matricul[ae]|idnummer",
+    "email": "(student)?e?mail(address|adresse)?|courriel|adressedecourriel|correo(electronico)?",
+    "first": "first(name)?|given(name)?|forename|vorname|prenom|nombre",
+    "last": "last(name)?|surname|family(name)?|nachname|nom(defamille)?|apellidos?",
+    "name": "(student|full|sortable|display)?name|students?|vollstandigername|nomcomplet|"
+    "nombrecompleto",
+    "role": "role",
+}
+_STAFF = re.compile(r"teacher|instructor|\bta\b|grader|observer|designer", re.IGNORECASE)
+_NOT_A_STUDENT = re.compile(r"points possible|student, test|test student|total\b.*|#.*", re.I)
+_PARTICIPANT = re.compile(r"\D+?(\d+)")
+
+
+@dataclass(frozen=True)
+class Person:
+    row: int  # its index in the sheet
+    name: str = ""
+    email: str = ""
+    ids: tuple[str, ...] = ()  # logins first, then numbers
+    lms: str = ""  # set where the sheet is the LMS's own, so that `lms_id` is certain
+    lms_id: str = ""
+
+    @property
+    def label(self) -> str:
+        return self.name or next(iter(self.ids), "") or self.email or f"Participant {self.lms_id}"
+
+
+@dataclass(frozen=True)
+class Roster:
+    sheet: Sheet
+    header: int | None  # the index of the row of headings
+    lms: str
+    people: list[Person]
+
+
+def read_roster(sheet: Sheet) -> Roster:
+    rows = [[tidy(cell) for cell in row] for row in sheet.rows]
+    roster = _moodle(sheet, rows) or _with_headings(sheet, rows) or _bare_list(sheet, rows)
+    if not roster.people:
+        raise WrongCall(f"{sheet.path} lists no student")
+    return roster
+
+
+def letters(text: str) -> str:
+    """Text without case, accents, spaces or punctuation."""
+    return "".join(c for c in unicodedata.normalize("NFKD", text.casefold()) if c.isalnum())
+
+
+def moodle_grade_column(rows: list[list[str]]) -> int | None:
+    """Moodle translates the headings, but the grade always stands before the maximum grade."""
+    for column in reversed(range(2, len(rows[0]))):
+        highest = {number(row[column]) for row in rows}
+        if len(highest) == 1 and highest.pop():
+            return column - 1
+    return None
+
+
+def _moodle(sheet: Sheet, rows: list[list[str]]) -> Roster | None:
+    listed = {n: found for n, row in enumerate(rows) if (found := _PARTICIPANT.fullmatch(row[0]))}
+    words = [re.sub(r"\d+", "", found[0]) for found in listed.values()]
+    word = max(set(words), key=words.count, default="")
+    listed = {n: found for n, found in listed.items() if re.sub(r"\d+", "", found[0]) == word}
+    if not listed or not (first := min(listed)) or 2 * len(listed) < len(rows) - first:
+        return None
+    grade = moodle_grade_column([rows[n] for n in listed])
+    is_english = letters(word) == "participant"
+    if not is_english and (grade is None or len(rows[0]) < 6 or len(word.strip()) < 3):
+        return None
+    # A worksheet for anonymous marking goes from the identifier straight to the status.
+    headings = _columns(rows[first - 1])
+    has_emails = any("@" in cell for n in listed for cell in rows[n][: grade or None])
+    is_named = "name" in headings or has_emails or (grade or 0) > 3
+    people = []
+    for n, found in listed.items():
+        own = rows[n][1 : grade or None]
+        email = next((cell for cell in own if "@" in cell), "")
+        ids = tuple(cell for cell in own[1 : own.index(email)] if cell) if email else ()
+        people.append(Person(n, rows[n][1] if is_named else "", email, ids, "moodle", found[1]))
+    return Roster(sheet, first - 1, "moodle", people)
+
+
+def _columns(row: list[str]) -> dict[str, list[int]]:
+    columns: dict[str, list[int]] = {}
+    for index, heading in enumerate(row):
+        for field, pattern in _HEADINGS.items():
+            if re.fullmatch(pattern, letters(heading)):
+                columns.setdefault(field, []).append(index)
+                break
+    return columns
+
+
+def _with_headings(sheet: Sheet, rows: list[list[str]]) -> Roster | None:
+    header = max(range(min(len(rows), 20)), key=lambda n: len(_columns(rows[n]).keys() - {"role"}))
+    headings, columns = [letters(cell) for cell in rows[header]], _columns(rows[header])
+    if not columns.keys() - {"role"}:
+        return None
+    if "first" in columns and "last" not in columns and "name" in columns:  # Vorname, Name
+        columns["last"] = columns.pop("name")
+    is_canvas = {"id", "section"} <= set(headings) and {"student", "lastname"} & set(headings)
+    people = []
+    for n, row in enumerate(rows[header + 1 :], header + 1):
+        if not any(headings[1:]):  # a list of names typed as Doe, Jane
+            row = [", ".join(filter(None, row))]
+        values = {field: [row[c] for c in found if row[c]] for field, found in columns.items()}
+        last, first, names, logins, ids, emails, roles = (
+            values.get(field, [])
+            for field in ("last", "first", "name", "login", "id", "email", "role")
+        )
+        name = ", ".join(last[:1] + first[:1]) if is_canvas else " ".join(first[:1] + last[:1])
+        if "student" in headings and not is_canvas and names and " " not in names[0]:
+            logins = [names.pop(0), *logins]  # as in grades.csv, where it is the folder's name
+        name = name or next(iter(names), "")
+        ids = [_whole_number(sheet, n, id) for id in logins + ids]
+        email = next((cell for cell in emails + ids if "@" in cell), "")
+        is_other = _NOT_A_STUDENT.fullmatch(name or row[0]) or any(map(_STAFF.search, roles))
+        if row == rows[header] or is_other or not (name or ids or email):
+            continue
+        lms_id = _whole_number(sheet, n, row[headings.index("id")]) if is_canvas else ""
+        people.append(Person(n, name, email, tuple(ids), "canvas" if lms_id else "", lms_id))
+    return Roster(sheet, header, "canvas" if is_canvas else "", people)
+
+
+def _bare_list(sheet: Sheet, rows: list[list[str]]) -> Roster:
+    if len(rows[0]) > 1:
+        raise WrongCall(
+            f"{sheet.path} has no column that names the students. Head one `student`, `name`, "
+            f"`username`, `id` or `email`. Its first row is: {', '.join(rows[0])[:200]}"
+        )
+    people = [
+        Person(n, email=cell) if "@" in cell else Person(n, cell, ids=(cell,))
+        for n, (cell,) in enumerate(rows)
+        if cell and not _NOT_A_STUDENT.fullmatch(cell)
+    ]
+    return Roster(sheet, None, "", people)
+
+
+def _whole_number(sheet: Sheet, row: int, id: str) -> str:
+    """Undo what a spreadsheet does to an id that it takes for a number."""
+    if re.fullmatch(r"\d[.,]\d+E\+\d+", id, re.IGNORECASE):
+        raise WrongCall(
+            f"{sheet.path}: a spreadsheet has rounded the id in row {row + 1} to {id}. "
+            "Download the file again, or format that column as text"
+        )
+    if re.fullmatch(r"\d{1,3}([,.' ]\d{3})+", id):
+        return re.sub(r"\D", "", id)
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", id)

@@ -1,0 +1,166 @@
+"""Look through one student's files, and choose the one to grade for each lesson."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gradclinic_grader.submissions import limits
+from gradclinic_grader.submissions.download import CHECKPOINTS, Download
+from gradclinic_grader.submissions.limits import Unreadable
+from gradclinic_grader.submissions.normalising import normalise
+from gradclinic_grader.submissions.notebook_file import NotebookFile, read_notebook
+from gradclinic_grader.submissions.outline import Outline, recognise
+from gradclinic_grader.submissions.owners import Upload
+
+
+@dataclass(frozen=True)
+class Version:
+    """A file that holds a lesson. It keeps no cell, so that a whole class's fit in memory."""
+
+    upload: Upload
+    attempts: dict[str, int]
+    is_damaged: bool
+    is_script: bool
+
+    @property
+    def is_spare(self) -> bool:
+        """An autosave or an export: not what the student means to hand in, if there is better."""
+        return self.is_script or CHECKPOINTS in self.upload.parts
+
+    @property
+    def is_ours(self) -> bool:
+        """From a copy of the whole project, zipped along with the student's work."""
+        return bool({"solutions", "tests"} & set(self.upload.parts[:-1]))
+
+
+@dataclass(frozen=True)
+class Failure:
+    upload: Upload
+    reason: str
+    is_foreign: bool = False  # a sound notebook, but of no lesson
+
+    def __str__(self) -> str:
+        return f"{shown(self.upload)} {self.reason}"
+
+
+@dataclass
+class Survey:
+    versions: dict[str, list[Version]] = field(default_factory=dict)
+    failures: list[Failure] = field(default_factory=list)
+
+
+@dataclass
+class Choice:
+    upload: Upload
+    repairs: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+
+def shown(upload: Upload) -> str:
+    return "/".join(upload.parts)[-150:]
+
+
+def read(download: Download, upload: Upload) -> NotebookFile:
+    return read_notebook(download.read(upload.file), is_script=upload.file.kind == "script")
+
+
+def survey(download: Download, uploads: Sequence[Upload], outlines: Sequence[Outline]) -> Survey:
+    found = Survey()
+    found.failures += [Failure(u, u.file.problem) for u in uploads if u.file.kind == "archive"]
+    notebooks = [upload for upload in uploads if upload.file.kind == "notebook"]
+    scripts = [
+        u for u in uploads if u.file.kind == "script" and u.file.size < limits.CODE_CHARACTERS
+    ]
+    scripts.sort(key=lambda upload: len(upload.parts))
+    spent = 0
+    for count, upload in enumerate(notebooks + scripts[: limits.STUDENT_NOTEBOOKS]):
+        is_script = upload.file.kind == "script"
+        spent += upload.file.size if upload.file.size <= limits.FILE_BYTES else 0
+        if not is_script and (count >= limits.STUDENT_NOTEBOOKS or spent > limits.STUDENT_BYTES):
+            most = (
+                f"{limits.STUDENT_NOTEBOOKS} notebooks and {limits.STUDENT_BYTES // limits.MB} MB"
+            )
+            found.failures.append(
+                Failure(upload, f"and those after it are past the limit of {most}")
+            )
+            break
+        try:
+            _look_at(read(download, upload), upload, outlines, found)
+        except Unreadable as error:
+            if not is_script:
+                found.failures.append(Failure(upload, str(error)))
+        except Exception as error:  # a fault of ours on one odd file must not stop the class
+            found.failures.append(Failure(upload, f"could not be understood ({error!r:.200})"))
+    return found
+
+
+def _look_at(
+    file: NotebookFile, upload: Upload, outlines: Sequence[Outline], found: Survey
+) -> None:
+    lessons = recognise(file, outlines)
+    if not lessons and file.is_damaged:
+        raise Unreadable("is damaged or cut short, and no answer in it can be read")
+    if not lessons and not file.is_script:
+        found.failures.append(Failure(upload, "is no lesson of this course", is_foreign=True))
+    for outline in lessons:
+        work = normalise(file, outline)
+        lost = not all(answer.found for answer in work.answers.values())
+        if not (attempts := work.attempts()) and lost and file.is_damaged:
+            raise Unreadable("is damaged or cut short, and no answer in it can be read")
+        if not attempts and work.answers and not any(a.found for a in work.answers.values()):
+            raise Unreadable(f"holds none of the answer cells of {outline.lesson.name}")
+        version = Version(upload, attempts, file.is_damaged, file.is_script)
+        found.versions.setdefault(outline.lesson.name, []).append(version)
+
+
+def choose(versions: Sequence[Version]) -> Choice:
+    """The file with the most exercises worked on; among equals, the latest."""
+    versions = [v for v in versions if not v.is_ours] or versions
+    meant = [version for version in versions if not version.is_spare]
+    best = max(
+        [v for v in meant if v.attempts]
+        or [v for v in versions if v.attempts]
+        or meant
+        or versions,
+        key=_rank,
+    )
+    choice = Choice(best.upload)
+    if best.is_ours:
+        choice.doubts.append(f"{shown(best.upload)} may be the course's own solution")
+    if CHECKPOINTS in best.upload.parts:
+        choice.doubts.append(f"only Jupyter's autosave {shown(best.upload)} holds the work")
+    others = [version for version in meant if version is not best]
+    differing = [
+        other
+        for other in others
+        if other.is_damaged or not other.attempts.items() <= best.attempts.items()
+    ]
+    if differing:
+        choice.doubts.append(
+            f"several versions were handed in: {shown(best.upload)} was graded, "
+            f"and differs from {_listed(differing)}"
+        )
+    elif others:
+        choice.repairs.append(
+            f"{shown(best.upload)} was graded; {_listed(others)} holds no other answer"
+        )
+    return choice
+
+
+def _rank(version: Version) -> tuple[object, ...]:
+    upload = version.upload
+    copy = re.search(r"(?:\((\d{1,4})\)|-(?:Copy)?(\d{1,4}))\.\w+$", upload.parts[-1])
+    return (
+        len(version.attempts),
+        upload.order,
+        upload.submitted_at.timestamp() if upload.submitted_at else 0,
+        # Unpacking dates every file alike, so only a clear gap in time outranks "x (1).ipynb".
+        upload.file.modified // 60,
+        int(copy[1] or copy[2]) if copy else 0,
+        upload.file.path,
+    )
+
+
+def _listed(versions: Sequence[Version]) -> str:
+    names = [shown(v.upload) + (" (damaged)" if v.is_damaged else "") for v in versions[:3]]
+    return ", ".join(names) + (f" and {len(versions) - 3} more" if len(versions) > 3 else "")

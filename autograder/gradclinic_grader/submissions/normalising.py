@@ -1,0 +1,154 @@
+"""Put a student's work into our copy of the lesson, so that tests and points are always ours."""
+
+import copy
+from collections import Counter
+from dataclasses import dataclass, field
+
+from nbformat import NotebookNode, from_dict
+
+from gradclinic_grader.submissions.answers import Answer, find_answer
+from gradclinic_grader.submissions.matching import Piece, match
+from gradclinic_grader.submissions.notebook_file import NotebookFile
+from gradclinic_grader.submissions.outline import HEADING, Outline, Slot, squeezed
+from gradclinic_grader.submissions.own_code import Helper, bring_forward, own_code
+from gradclinic_grader.submissions.python_code import analyse
+from gradclinic_grader.submissions.written import Written, find_written
+
+
+@dataclass
+class Work:
+    """What one file holds for one lesson."""
+
+    outline: Outline
+    answers: dict[str, Answer]
+    written: dict[str, Written]
+    helpers: list[Helper]
+    demos: dict[Slot, str]
+    repairs: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+    def attempts(self) -> dict[str, int]:
+        """A fingerprint of each exercise that was worked on, by which to compare two files."""
+        code = {id: analyse(a.source).meaning for id, a in self.answers.items() if a.attempted}
+        prose = {id: squeezed(each.text) for id, each in self.written.items() if each.text}
+        return {id: hash(work) for id, work in (code | prose).items()}
+
+    def notebook(self) -> NotebookNode:
+        placed: list[tuple[float, NotebookNode]] = [
+            (slot.index, self._cell(slot))
+            for slot in self.outline.slots
+            if slot.role != "model-answer"
+        ]
+        needed = [helper for helper in self.helpers if helper.is_needed]
+        placed += [(helper.place, _helper_cell(helper, n)) for n, helper in enumerate(needed, 1)]
+        ours = self.outline.lesson.learner
+        notebook = NotebookNode({key: copy.deepcopy(ours[key]) for key in ours if key != "cells"})
+        notebook.cells = [cell for _, cell in sorted(placed, key=lambda pair: pair[0])]
+        return notebook
+
+    def _cell(self, slot: Slot) -> NotebookNode:
+        cell = from_dict(slot.node)
+        if slot.role == "answer":
+            cell.source = self.answers[slot.exercise].source
+        elif slot.role == "demo":
+            cell.source = self.demos.get(slot, cell.source)
+        elif slot.role == "written":
+            written = self.written[slot.exercise]
+            cell.source = written.text or cell.source
+            if pictures := {k: v for piece in written.used for k, v in piece.cell.pictures.items()}:
+                cell.attachments = from_dict(pictures)
+        return cell
+
+
+def normalise(file: NotebookFile, outline: Outline) -> Work:
+    pieces = match(file.cells, outline)
+    answers = {id: find_answer(each, pieces, outline) for id, each in outline.exercises.items()}
+    written = {
+        slot.exercise: find_written(slot, pieces, outline)
+        for slot in outline.slots
+        if slot.role == "written"
+    }
+    used = {piece for answer in answers.values() for piece in answer.used}
+    used |= {piece for each in written.values() for piece in each.used}
+    helpers = own_code((piece for piece in pieces if piece not in used), outline)
+    for id, answer in answers.items():
+        place = outline.exercises[id].answer.index - 0.4
+        helpers += [Helper(source, place) for source in dict.fromkeys(answer.support) if source]
+    demos = {
+        piece.slot: piece.work
+        for piece in pieces
+        if piece.slot and piece.was("demo") and piece.cell.is_code
+    }
+    work = Work(outline, answers, written, helpers, demos, list(file.repairs), list(file.doubts))
+    if bring_forward(helpers, {id: answer.source for id, answer in answers.items()}, outline):
+        work.repairs.append("a helper cell stood below the test that needs it, and was moved up")
+    work.repairs += _by_note({id: answer.repairs for id, answer in answers.items()})
+    work.doubts += _by_note({id: answer.doubts for id, answer in answers.items()})
+    if moved := [id for id, each in written.items() if each.moved]:
+        work.repairs.append(f"{', '.join(moved)}: the written answer was taken from another cell")
+    _note_absences(work, file)
+    if not file.is_script and not file.is_damaged:
+        _note_changed_cells(work, pieces)
+    return work
+
+
+def _note_absences(work: Work, file: NotebookFile) -> None:
+    absent = [id for id, answer in work.answers.items() if not answer.found]
+    if file.is_damaged:
+        absent += [id for id, each in work.written.items() if not each.found]
+    if absent:
+        why = "lost in the damaged file" if file.is_damaged else "not in the notebook"
+        work.doubts.append(f"{', '.join(absent)}: the answer cell is {why}")
+
+
+def _note_changed_cells(work: Work, pieces: list[Piece]) -> None:
+    outline = work.outline
+    graded = [piece for piece in pieces if piece.was("answer", "test", "written")]
+    labelled = {piece.slot for piece in graded if piece.cell.grade_id}
+    if any(piece.slot not in labelled for piece in graded):
+        work.repairs.append("cell metadata was lost, so cells were matched by their content")
+    named = {id for piece in pieces for id in HEADING.findall(piece.cell.source)}
+    if unknown := sorted(named - outline.exercises.keys() - outline.lesson.dropped):
+        work.repairs.append(
+            f"made from another release of the lesson: ours has no {', '.join(unknown[:5])}"
+        )
+    copies = Counter(piece.slot for piece in graded)
+    notes: dict[str, list[str]] = {}
+    for id, exercise in outline.exercises.items():
+        theirs = [
+            s for piece in graded if piece.slot is exercise.test for s in piece.code.statements
+        ]
+        ours = {statement.meaning for statement in exercise.test.code.statements}
+        if copies[exercise.test] > 1:
+            notes[id] = ["the test cell was duplicated"]
+        elif not copies[exercise.test] and work.answers[id].found:
+            notes[id] = ["the test cell was missing, and ours was used"]
+        elif copies[exercise.test] and {statement.meaning for statement in theirs} != ours:
+            notes[id] = ["the test cell was edited, and ours was used"]
+    for slot, count in copies.items():
+        if slot and slot.role == "written" and count > 1:
+            notes[slot.exercise] = ["the written answer's cell was duplicated"]
+    work.repairs += _by_note(notes)
+
+
+def _by_note(notes: dict[str, list[str]]) -> list[str]:
+    """Each note once, after all the exercises that it is about."""
+    exercises: dict[str, list[str]] = {}
+    for id, its_notes in notes.items():
+        for note in its_notes:
+            exercises.setdefault(note, []).append(id)
+    return [f"{', '.join(ids)}: {note}" for note, ids in exercises.items()]
+
+
+def _helper_cell(helper: Helper, number: int) -> NotebookNode:
+    # nbformat's own constructor validates each cell, which costs more than all our reading.
+    return from_dict(
+        {
+            "cell_type": "code",
+            "execution_count": None,
+            "id": f"helper-{number}",
+            "metadata": {"gradclinic": {"role": "helper"}},
+            "outputs": [],
+            "source": helper.source,
+        }
+    )

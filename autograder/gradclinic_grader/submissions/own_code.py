@@ -1,0 +1,85 @@
+"""A student's code outside the answer cells, placed where their answers can use it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gradclinic_grader.submissions.matching import Piece
+from gradclinic_grader.submissions.outline import Outline
+from gradclinic_grader.submissions.python_code import Code, analyse, joined
+
+_ONLY_SHOWS = ("hint(", "progress(")
+
+
+@dataclass(eq=False)
+class Helper:
+    source: str
+    place: float  # among the indices of our cells
+    is_needed: bool = True  # False: it stands in a demo, and runs only if an answer calls for it
+
+
+def own_code(pieces: Iterable[Piece], outline: Outline) -> list[Helper]:
+    helpers = []
+    for piece in pieces:
+        if not piece.cell.is_code:
+            continue
+        if piece.slot and piece.was("setup", "demo"):
+            source = _changes(piece.code, set(piece.slot.code.meaning))
+        elif piece.slot is None and piece.cell.role == "demo":  # a copy, or another release's
+            source = _changes(piece.code, outline.given)
+        else:
+            source = piece.work
+        if any(not line.startswith(_ONLY_SHOWS) for line in analyse(source).meaning):
+            in_demo = piece.was("demo") or (piece.slot is None and piece.cell.role == "demo")
+            # What was typed into a test cell runs before our check, as it did before theirs.
+            place = piece.after + (-0.5 if piece.was("test") and _checks_last(piece) else 0.5)
+            helpers.append(Helper(source, place, is_needed=not in_demo))
+    return helpers
+
+
+def bring_forward(helpers: list[Helper], answers: dict[str, str], outline: Outline) -> bool:
+    """Move each helper that an answer needs above that answer's test. Say if any lay below it."""
+    moved = False
+    setup = {name for slot in outline.slots if slot.role == "setup" for name in slot.code.binds}
+    for id, source in answers.items():
+        exercise, code = outline.exercises[id], analyse(source)
+        wanted, settled = set(code.uses), set(code.binds)
+        place = exercise.answer.index - 0.25
+        while wanted := wanted - settled:
+            name = min(wanted)
+            settled.add(name)
+            defining = [helper for helper in helpers if name in analyse(helper.source).binds]
+            above = [helper for helper in defining if helper.place < exercise.test.index]
+            if running := [helper for helper in above if helper.is_needed]:
+                wanted |= analyse(running[-1].source).uses
+            elif defining and name not in setup and not _given_above(name, place, answers, outline):
+                helper = above[-1] if above else defining[0]
+                moved |= not above
+                helper.place, helper.is_needed = min(helper.place, place), True
+                place -= 1e-4  # whatever this helper needs in turn goes above it
+                wanted |= analyse(helper.source).uses
+    return moved
+
+
+def _given_above(name: str, place: float, answers: dict[str, str], outline: Outline) -> bool:
+    return any(
+        name in analyse(source).binds and outline.exercises[id].answer.index < place
+        for id, source in answers.items()
+    )
+
+
+def _checks_last(piece: Piece) -> bool:
+    return bool(piece.code.statements and piece.code.statements[-1].check)
+
+
+def _changes(code: Code, ours: set[str]) -> str:
+    """The student's statements in one of our cells, and ours that depend on them.
+
+    The rest has run already, and may be slow: a setup cell can train a network.
+    """
+    kept, changed = [], set[str]()
+    for statement in code.statements:
+        is_new = statement.meaning not in ours
+        if not statement.check and (is_new or changed & (statement.uses | statement.binds)):
+            kept.append(statement)
+            changed |= statement.binds
+    return joined(kept)
