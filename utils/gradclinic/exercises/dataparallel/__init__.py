@@ -1,9 +1,7 @@
 """Checks and hints for lesson 04."""
 
 import copy
-import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -372,12 +370,12 @@ def checkpoint(answer: Any) -> str:
                 skipped = f"Nothing raised, but `{name}` does not have its saved value."
                 raise Miss("weights are silently skipped", f"{skipped} {why}")
     for prefix in ("module.", ""):
-        for names, fault in (
+        for layers, fault in (
             (plain[:1], "lacks a layer"),
             ((*plain, "extra"), "has a spare layer"),
         ):
             try:
-                answer(_network(*plain), saved(names, prefix))
+                answer(_network(*plain), saved(layers, prefix))
             except Exception:
                 continue
             raise Miss(
