@@ -13,15 +13,10 @@ dependencies:
   - matplotlib-base>=3.8
   - nbgrader>=0.9.5,<0.10
   - numpy>=1.26
-  - charset-normalizer>=3
-  - openpyxl>=3.1
-  - python-dateutil>=2.8
-  - pyyaml>=6
-  - rapidfuzz>=3
-  - setuptools
   - pip
   - pip:
       # conda-forge has no torchviz, and no pygraphviz that brings its own Graphviz.
       - torchviz>=0.0.3
       - pygraphviz>=2.0
-      - -e .
+      # The project, and whichever small packages of its extras the list above has not brought.
+      - -e .[lab,classroom]

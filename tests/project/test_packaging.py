@@ -40,17 +40,22 @@ def required(*extras):
 def test_every_direct_dependency_is_pinned_within_its_range():
     pins = by_name(line for line in read("constraints.txt").splitlines() if line[:1].isalpha())
     ranges = required(*PROJECT["optional-dependencies"])
-    assert not ranges.keys() - pins.keys(), "pin these in constraints.txt"
+    unpinned = sorted(ranges.keys() - pins.keys())
+    assert unpinned == [], "pin these in constraints.txt"
     for name, allowed in ranges.items():
         (pin,) = pins[name]
         assert pin.operator == "==" and pin.version in allowed, name
         assert "+" not in pin.version, f"the usual index has no such build of {name}"
 
 
-def test_the_conda_environment_has_what_learners_and_teachers_need():
+def test_conda_installs_versions_that_pip_will_not_replace():
     *conda, through_pip = yaml.safe_load(read("environment.yml"))["dependencies"]
-    text = " ".join(conda + through_pip["pip"]).replace("pytorch", "torch")
-    assert [name for name in required("lab", "classroom") if name not in text] == []
+    assert "-e .[lab,classroom]" in through_pip["pip"]
+    (torch,) = (line for line in conda if line.startswith("pytorch="))
+    assert f"torch=={torch.partition('=')[2]}." in read("constraints.txt")
+    ranges = required("lab", "classroom") | {"python": SpecifierSet(PROJECT["requires-python"])}
+    listed = by_name(line.replace("-base", "") for line in conda if line not in (torch, "pip"))
+    assert listed == {name: ranges[name] for name in listed}
 
 
 def test_start_accepts_the_pythons_that_the_package_does():
