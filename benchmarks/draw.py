@@ -43,8 +43,9 @@ def measure(show, graph, repeats):
         start = time.perf_counter()
         svg = show(*graph).svg
         times.append(time.perf_counter() - start)
+    # torchviz shrinks a large graph to a page. Its innermost viewBox and scale undo that.
+    width, height = map(float, re.findall(r'viewBox="\S+ \S+ (\S+) (\S+)"', svg)[-1])
     scale = float(found[1]) if (found := re.search(r'transform="scale\(([\d.]+)', svg)) else 1
-    width, height = (float(re.search(rf'{side}="([\d.]+)', svg)[1]) for side in ("width", "height"))
     return min(times), f"{width / scale:,.0f} × {height / scale:,.0f}"
 
 

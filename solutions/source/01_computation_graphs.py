@@ -155,11 +155,13 @@ outline(loss.grad_fn)
 # Graphviz's `dot` program to appear; `show_dot` does without.
 
 # %%
-show_dot(make_dot(loss, params={"w": w}))
+show_dot(
+    make_dot(loss, params={"w": w}),
+    caption="Look under ExpBackward0: two arrows leave it, and meet again.",
+)
 
 # %% [markdown]
-# Look under `ExpBackward0`: two arrows leave it and meet again. `hidden` was used twice, so the graph
-# is not a tree. This shape is called a **diamond**.
+# `hidden` was used twice, so the graph is not a tree. This shape is called a **diamond**.
 #
 # **With `draw`.** The course uses this from here on, because it also shows the tensors that the nodes
 # hold, and what has become of them. It draws a leaf and its `AccumulateGrad` as one.
@@ -228,8 +230,8 @@ with expect_error("a second time"):
 
 draw(
     {"loss": loss},
-    layer,
-    caption="After backward. Every node is still there, and both saved tensors are gone.",
+    {"layer": layer},
+    caption="After backward. Every node is still there. Both saved tensors are gone, x among them.",
 )
 
 # %% [markdown]
@@ -259,7 +261,7 @@ print("Saved, and retained by the first pass: no error.")
 #
 # Repair `backward_both`, so that the gradients of both losses reach every network behind them. The
 # trunk is expensive: it may run only once, and the last backward pass through it must free its saved
-# tensors. Keep the two numbers that are returned.
+# tensors. It must still return both losses as plain numbers.
 
 
 # %% starter="graph-two-losses"
@@ -377,7 +379,7 @@ for loop in ("training", "validation"):
 curves(
     nodes,
     x="batch",
-    y="operation nodes behind total",
+    y="operations behind total",
     caption="The two lines lie on one another: both loops keep every node.",
 )
 
@@ -385,7 +387,7 @@ curves(
 curves(
     megabytes,
     x="batch",
-    y="saved tensors behind total (MB)",
+    y="MB saved behind total",
     caption="Look at the gap: only the validation loop keeps the activations too.",
 )
 
@@ -401,7 +403,7 @@ curves(
 #
 # `run_epoch` trains when it is given an optimiser, and validates when it is not. Repair its two
 # wastes: no batch's graph may outlive the next batch, and validation must record no graph at all.
-# It must still return the mean loss, still train, and leave recording switched on for its caller.
+# It must still return the mean loss as a plain number, still train, and leave recording switched on for its caller.
 
 
 # %% starter="graph-total"
@@ -777,8 +779,9 @@ draw(
 #
 # ### Exercise: the temperature
 #
-# Repair `calibrate`. Keep its optimiser, its start and its number of steps. The model is expensive, so
-# it may run only once. It is also finished: leave it as it was, with no gradient in its weights.
+# Repair `calibrate`. Keep its optimiser, its start and its number of steps, and return a plain
+# number. The model is expensive, so it may run only once. It is also finished: leave it as it was,
+# with no gradient in its weights.
 
 
 # %% starter="graph-case"

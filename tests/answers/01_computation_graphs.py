@@ -536,7 +536,7 @@ def calibrate(model, x, labels, steps):
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
-    return log_t.exp()
+    return log_t.detach().exp()
 
 
 # %% right="graph-case"

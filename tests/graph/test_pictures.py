@@ -14,6 +14,7 @@ from torchviz import make_dot
 from gradclinic import draw
 from gradclinic.graph import draw_faults, draw_graph, read_graph, show_dot
 from gradclinic.graph.folding import fold
+from gradclinic.graph.layout import fill_empty_lines
 from gradclinic.graph.repeats import Repeat, find_repeats
 from gradclinic.graph.structure import Kind
 
@@ -178,7 +179,7 @@ def test_no_dot_program_is_needed(monkeypatch):
     monkeypatch.setenv("PATH", "")
     loss, names = chain(1)
     assert "TanhBackward0" in texts(draw(loss, names))
-    assert "AccumulateGrad" in texts(show_dot(make_dot(loss, names)))
+    assert {"AccumulateGrad", "a < b"} <= set(texts(show_dot(make_dot(loss), caption="a < b")))
 
 
 def test_graphviz_writes_nothing_to_stderr():
@@ -190,6 +191,12 @@ def test_graphviz_writes_nothing_to_stderr():
     )
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=300)
     assert (run.returncode, run.stderr) == (0, b"")
+
+
+def test_graphviz_is_never_given_the_empty_label_line_that_crashes_it():
+    source = 'a [label="\n (2)"]\n\nb [label="x\\"\\n\\ly\n"] c [label=""]'
+    filled = 'a [label=" \n (2)"]\n\nb [label="x\\"\\n \\ly\n"] c [label=""]'
+    assert fill_empty_lines(source) == filled
 
 
 def test_show_dot_refuses_a_tensor():

@@ -178,7 +178,10 @@ def test_an_optimiser_step_overwrites_the_transposed_weight():
     assert saved.name == "weight.T"
 
 
-def test_a_custom_function_shows_which_of_its_tensors_was_overwritten():
+@pytest.mark.parametrize("older_torch", [False, True])
+def test_a_custom_function_shows_which_of_its_tensors_was_overwritten(older_torch, monkeypatch):
+    if older_torch:
+        monkeypatch.delattr(torch._C._autograd.SavedTensor, "unpack", raising=False)
     a, b = leaf().clone().add_(1).add_(1), leaf().clone()
     product = Product.apply(a, b)
     b.add_(1)

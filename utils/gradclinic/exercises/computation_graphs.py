@@ -37,6 +37,15 @@ def _weights(module: nn.Module) -> Tensor:
     return nn.utils.parameters_to_vector(module.parameters()).detach()
 
 
+def _plain_number(value: object, what: str) -> Tensor:
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise Miss(
+            f"{what} has a graph",
+            "It should be a plain number. Whoever keeps this tensor keeps every node behind it.",
+        )
+    return torch.tensor(expect.number(value, what))
+
+
 def _has_gradients(module: nn.Module) -> bool:
     return any(p.grad is not None and p.grad.any() for p in module.parameters())
 
@@ -160,7 +169,7 @@ def two_losses(answer: Any) -> str:
                 expect.graph_of(features[0], {"trunk": mine["trunk"]}, "All this is still saved."),
             )
         for got, loss in zip(expect.several(returned, 2), wanted, strict=True):
-            value = torch.tensor(expect.number(got, "a returned loss"))
+            value = _plain_number(got, "a returned loss")
             expect.close(
                 value, loss, "a returned loss", "Return each loss, in the starter's order."
             )
@@ -282,7 +291,7 @@ def total(answer: Any) -> str:
                 "`.item()` nor `model.eval()` stops the recording.",
             )
         expect.same_values({"model": model}, {"model": twin}, "Training must go as it did before.")
-        got = torch.tensor(expect.number(mean, "the mean loss"))
+        got = _plain_number(mean, "the mean loss")
         expect.close(got, torch.stack(losses).mean(), "the mean loss", "Each batch counts once.")
     return "Each graph goes with its batch, and validation builds none."
 
@@ -517,13 +526,13 @@ def case(answer: Any) -> str:
 
         before, runs = expect.snapshot({"model": model}), _outputs_of(model)
         with expect.sound_graph("Look at each tensor that is computed before the loop."):
-            got = torch.tensor(expect.number(answer(model, x, labels, steps), "the temperature"))
+            got = _plain_number(answer(model, x, labels, steps), "the temperature")
         wanted = path[-1].exp()
         if expect.agree(got, (path[1] * steps).exp()):
             raise Miss(
                 "every step uses the first temperature",
-                f"Expected {wanted:.3f}, and got {got:.3f}. `retain_graph=True` ends the error, but "
-                "`temperature` is never recomputed, so each step repeats the first one's gradient.",
+                f"Expected {wanted:.3f}, and got {got:.3f}. `retain_graph=True` ends the error, "
+                "but `temperature` is never recomputed, so each step repeats the first gradient.",
             )
         if got == 1:
             raise Miss(

@@ -1,12 +1,13 @@
-"""`draw`, and its two forms for a graph that was read earlier."""
+"""`draw`, its two forms for a graph that was read earlier, and a frame for torchviz."""
 
 from collections import defaultdict
+from typing import Any
 
 from gradclinic.graph.boxes import box
 from gradclinic.graph.folding import MOST_BOXES, fold, fold_around_faults
 from gradclinic.graph.naming import NameSource
 from gradclinic.graph.reading import Tensors, read_graph
-from gradclinic.graph.rendering import render
+from gradclinic.graph.rendering import render, render_foreign
 from gradclinic.graph.structure import Graph, Kind, State
 from gradclinic.pictures.picture import Picture
 
@@ -43,6 +44,15 @@ def draw_faults(graph: Graph, *, caption: str | None = None) -> Picture:
     if any(node.is_faulty or node.has(State.FREED) for node in graph.nodes if node.operation):
         return _picture(graph, fold_around_faults(graph), caption)
     return draw_graph(graph, caption=caption)
+
+
+def show_dot(dot: Any, *, caption: str | None = None) -> Picture:
+    """Show what `torchviz.make_dot` returns, on a machine that has no `dot` program."""
+    if not isinstance(getattr(dot, "source", None), str):
+        raise TypeError(f"show_dot needs the result of make_dot, not a {type(dot).__name__}.")
+    description = f"A graph drawn by torchviz. {caption or ''}".strip()
+    svg = render_foreign(dot.source, caption=caption or "", description=description)
+    return Picture(svg, description)
 
 
 def _fits(graph: Graph, rows: int, width: float) -> bool:

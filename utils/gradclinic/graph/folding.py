@@ -141,7 +141,7 @@ def _module_range(stretch: Stretch, modules: dict[int, Path]) -> str:
     first, last = paths[0], paths[-1]
     shared = next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), None)
     if shared is None:
-        return ".".join(min(first, last, key=len))
+        return ".".join(first[: len(last)])
     return f"{'.'.join(first[: shared + 1])} … {'.'.join(last[: shared + 1])}"
 
 

@@ -1,17 +1,17 @@
 """Where the boxes and arrows go, by the Graphviz that comes inside pygraphviz."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any
 
 import pygraphviz
 
-from gradclinic.pictures.picture import Picture
-
 Point = tuple[float, float]
 _POINTS_PER_INCH = 72
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"', re.DOTALL)
+_LINE_BREAK = re.compile(r"(\n|\\[nlr])")
 
 
 @dataclass(frozen=True)
@@ -50,26 +50,31 @@ def lay_out(sizes: Sequence[Point], edges: Sequence[tuple[int, int, int]]) -> La
     return Layout(width, height, centres, curves)
 
 
-def show_dot(dot: Any) -> Picture:
-    """Show what `torchviz.make_dot` returns, on a machine that has no `dot` program."""
-    if not isinstance(getattr(dot, "source", None), str):
-        raise TypeError(f"show_dot needs the result of make_dot, not a {type(dot).__name__}.")
-    with _silence():
-        svg = _dot(dot.source, "svg")
-    return Picture(svg[svg.index("<svg") :], "a graph drawn by torchviz")
-
-
-@contextmanager
-def _silence() -> Iterator[None]:
-    """To measure text, Graphviz starts its own fontconfig, which grumbles about the system's."""
-    stderr = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
+def render_dot(source: str) -> str:
+    """Graphviz's own SVG for DOT text."""
+    with ExitStack() as stack:
+        # To measure text, Graphviz starts its own fontconfig, which grumbles about the system's.
+        with suppress(OSError), open(os.devnull, "wb") as nowhere:
+            stderr = os.dup(2)
+            stack.callback(os.close, stderr)
+            stack.callback(os.dup2, stderr, 2)
             os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
+        svg = _dot(fill_empty_lines(source), "svg")
+    return svg[svg.index("<svg") :]
+
+
+def fill_empty_lines(source: str) -> str:
+    """Put a space on each empty line of a label, such as torchviz's for an unnamed tensor.
+
+    For an empty line, pygraphviz's Graphviz later frees a pointer that it never set, and
+    that can crash the whole process.
+    """
+
+    def fill(quoted: re.Match[str]) -> str:
+        *parts, last = _LINE_BREAK.split(quoted[0][1:-1])
+        return '"' + "".join(part or " " for part in parts) + last + '"'
+
+    return _QUOTED.sub(fill, source)
 
 
 def _dot(source: str, output: str) -> str:

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterator
 from html import escape
+from xml.etree import ElementTree
 
 from gradclinic.graph.boxes import box, legend
-from gradclinic.graph.layout import Point, lay_out
+from gradclinic.graph.layout import Point, lay_out, render_dot
 from gradclinic.graph.structure import Graph, Kind
 from gradclinic.graph.svg import CODE_FONT, Piece, column, flow, paragraph, printable, prose
 from gradclinic.pictures.palette import FAULT, MUTED, PAPER, RULE
@@ -19,12 +20,25 @@ def render(graph: Graph, *, caption: str, notice: str, description: str) -> str:
     """The SVG of every node of `graph`. `notice` is small print, such as what was folded."""
     diagram = _diagram(graph)
     width = max(diagram.width, NARROWEST)
-    parts = [Piece(diagram.at((width - diagram.width) / 2, 0), width, diagram.height + 4)]
-    parts += _unreached(graph, width)
+    parts = list(_unreached(graph, width))
     parts.append(Piece(f'<path d="M0 0H{width:.1f}" stroke="{RULE}"/>', width, 0))
     parts.append(flow(legend(graph), width, gap=14))
     if notice:
         parts.append(paragraph(notice, width, MUTED, size=11))
+    return _on_paper(diagram, parts, caption, description)
+
+
+def render_foreign(source: str, *, caption: str, description: str) -> str:
+    """Another tool's DOT text, drawn in its own style on our paper."""
+    svg = render_dot(source)
+    root = ElementTree.fromstring(svg)
+    size = (float(root.attrib[side].removesuffix("pt")) * 4 / 3 for side in ("width", "height"))
+    return _on_paper(Piece(svg, *size), [], caption, description)
+
+
+def _on_paper(diagram: Piece, below: list[Piece], caption: str, description: str) -> str:
+    width = max(diagram.width, NARROWEST)
+    parts = [Piece(diagram.at((width - diagram.width) / 2, 0), width, diagram.height + 4), *below]
     if caption:
         parts.append(paragraph(caption, width))
     sheet = column(parts, gap=9)
