@@ -499,7 +499,7 @@ check("input-squash", search_squashed)
 
 # %% needs="input-projection input-squash"
 terrain = trained_terrain().requires_grad_(False).eval()
-start = torch.tensor([[-0.75, 0.15]], device=DEVICE)
+start = torch.tensor([[-0.8, 0.1]], device=DEVICE)
 
 
 def stops(method, low, high, lr):
@@ -959,7 +959,7 @@ if resnet is not None:
     before = copy.deepcopy(resnet.state_dict())
     z = torch.zeros_like(photo, requires_grad=True)
     optimiser = torch.optim.Adam([z], lr=0.3)
-    for _ in range(25):
+    for _ in range(15):
         optimiser.zero_grad()
         (-beliefs(disguise(z))[goldfish]).backward()
         optimiser.step()

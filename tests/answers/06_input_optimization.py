@@ -364,6 +364,14 @@ def newton_step(model, x, target):
     return (x - r * g / g.square().sum(1, keepdim=True).clamp(min=1e-12)).detach()
 
 
+# %% wrong="input-newton" says="the step is wrong"
+def newton_step(model, x, target):
+    x = x.clone().requires_grad_()
+    r = model(x) - target
+    r.sum().backward()
+    return (x - r * x.grad / x.grad.square().sum(1, keepdim=True).clamp(min=1)).detach()
+
+
 # %% right="input-attack"
 def attack(model, images, labels, budget, step, steps):
     delta = torch.zeros_like(images, requires_grad=True)

@@ -91,7 +91,7 @@ def test_the_terrain_is_as_the_text_describes_it():
         place, height = end(guess)
         assert height == pytest.approx(0.7, abs=0.005) and max(map(abs, place)) < 1
     assert end([0.4, 0.8], 0.8)[1] == pytest.approx(0.67, abs=0.03), "a lower hill"
-    assert end([-0.75, 0.15])[0][0] < -1, "a way off the map"
+    assert end([-0.8, 0.1])[0][0] < -1, "a way off the map"
 
 
 def test_the_ending_says_so_when_its_package_is_absent(monkeypatch, capsys):

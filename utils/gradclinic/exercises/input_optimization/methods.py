@@ -80,16 +80,17 @@ class _FlatInTheWest(nn.Module):
     ],
 )
 def newton(answer: Any) -> str:
-    for rows, width, target, flat in (
-        (1, 2, 2.0, 0),
-        (5, 2, -1.5, 0),
-        (3, 3, 1.5, 0),
-        (4, 3, 2, 1),
+    for rows, width, scale, flat in (
+        (1, 2, 1.0, 0),
+        (5, 2, 0.15, 0),
+        (3, 3, -2.0, 0),
+        (4, 3, 1.0, 1),
     ):
-        model, x = _FlatInTheWest(_slope(width)), points(rows, width)
+        model, x = _FlatInTheWest(_slope(width, scale)), points(rows, width)
         x[:flat, 0] = -3
+        target = 1.5 * scale
         with lent(model, x=x), expect.sound_graph("Ask for gradients on a detached copy of `x`."):
-            result = expect.tensor(answer(model, x, float(target)), shape=x.shape)
+            result = expect.tensor(answer(model, x, target), shape=x.shape)
         if not result.isfinite().all():
             raise Miss(
                 "a row becomes NaN or infinite",
@@ -120,11 +121,13 @@ def newton(answer: Any) -> str:
     return "Each row lands where its own tangent plane reaches the target."
 
 
-def _slope(width: int) -> nn.Module:
+def _slope(width: int, scale: float) -> nn.Module:
     """Curved, and nowhere near flat, so that a small epsilon in an answer makes no difference."""
     model = nn.Sequential(nn.Linear(width, 5), nn.Softplus(), nn.Linear(5, 1))
     for parameter in model.double().requires_grad_(False).parameters():
         parameter.uniform_(0.3, 1.0)
+    for parameter in model[-1].parameters():
+        parameter.mul_(scale)
     return model
 
 
