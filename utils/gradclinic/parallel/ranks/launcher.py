@@ -22,7 +22,7 @@ START_METHOD = "GRADCLINIC_START_METHOD"
 
 # These are read once, as torch loads, so a change in them needs a new server.
 _READ_AT_IMPORT = ("TORCH_", "PYTORCH_", "OMP_", "MKL_", "OPENBLAS_", "CUDA_", "ATEN_", "LD_")
-_READ_BY_EACH_RANK = "TORCH_DISTRIBUTED_DEBUG"
+_READ_BY_EACH_RANK = ("TORCH_DISTRIBUTED_DEBUG", "CUDA_MODULE_LOADING")
 
 _PROGRAM = """
 import sys
@@ -50,7 +50,7 @@ def _settings() -> dict[str, str]:
     return {
         name: value
         for name, value in environment().items()
-        if name.startswith(_READ_AT_IMPORT) and name != _READ_BY_EACH_RANK
+        if name.startswith(_READ_AT_IMPORT) and name not in _READ_BY_EACH_RANK
     } | {START_METHOD: "fork" if can_fork and wanted == "forkserver" else "spawn"}
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from gradclinic.parallel.ranks.messages import Frame
 
 _RANK_FILE = Path(__file__).with_name("rank.py")
+_PACKAGE = _RANK_FILE.parents[2]
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 _MOST_FRAMES = 12
@@ -32,9 +33,10 @@ def _unescape(text: str) -> str:
 
 
 def show(frames: Sequence[Frame]) -> list[str]:
-    """The user's own lines, with each stretch of torch's code cut down to its innermost frame."""
+    """The user's own lines, and the line of torch's on which the stack ends, if it does."""
     ours = [index for index, frame in enumerate(frames) if Path(frame.file) == _RANK_FILE]
     frames = frames[ours[-1] + 1 :] if ours else frames
+    frames = [frame for frame in frames if not Path(frame.file).is_relative_to(_PACKAGE)]
     entries: list[str] = []
     for in_torch, stretch in itertools.groupby(frames, lambda frame: bool(_in_torch(frame))):
         if not in_torch:
