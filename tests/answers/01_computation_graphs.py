@@ -632,3 +632,11 @@ def calibrate(model, x, labels, steps):
 # %% wrong="graph-case" says="the temperature is wrong"
 def calibrate(model, x, labels, steps):
     return 3.0
+
+
+# %% wrong="graph-two-losses" says="a returned loss has a graph"
+def backward_both(trunk, classifier, decoder, x, labels):
+    features = trunk(x)
+    losses = F.cross_entropy(classifier(features), labels), F.mse_loss(decoder(features), x)
+    sum(losses).backward()
+    return losses
