@@ -1,0 +1,1 @@
+"""The autograder zip that Gradescope takes, and the program that runs inside it."""

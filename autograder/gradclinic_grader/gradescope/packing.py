@@ -1,0 +1,104 @@
+"""Write the zip: two scripts, this project's code, and the lessons without their solutions."""
+
+import json
+import re
+import zipfile
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+from nbformat import NotebookNode
+from nbformat.v4 import to_notebook_json
+from packaging.requirements import Requirement
+
+import gradclinic
+import gradclinic_grader
+from gradclinic_grader.course import Course, Lesson
+from gradclinic_grader.grading.executed import role_of
+
+# Gradescope's image has an older Python than we need, so uv fetches one.
+_SETUP = """\
+#!/usr/bin/env bash
+set -euo pipefail
+cd "$(dirname "$0")"
+apt-get update
+apt-get install -y python3-venv
+python3 -m venv ../uv
+../uv/bin/pip install uv
+../uv/bin/uv venv --python 3.12 ../venv
+../uv/bin/uv pip install --python ../venv/bin/python --compile-bytecode --torch-backend cpu \\
+    -r requirements.txt
+"""
+
+_RUN = """\
+#!/usr/bin/env bash
+set -euo pipefail
+# Gradescope runs a copy of this file from /autograder, and the zip's other files are in source/.
+cd "$(dirname "$0")"
+[ -d source ] || cd ..
+export PATH="$PWD/venv/bin:$PATH" PYTHONPATH="$PWD/source/lib"
+exec python3 -P -m gradclinic_grader.gradescope.running "$PWD"
+"""
+
+COURSE_FILE = "course.json"
+
+
+def write_zip(course: Course, lesson: Lesson, target: Path) -> None:
+    files = {
+        "setup.sh": _SETUP.encode(),
+        "run_autograder": _RUN.encode(),
+        "requirements.txt": "".join(f"{line}\n" for line in _requirements()).encode(),
+        COURSE_FILE: _course_as_json(course, lesson).encode(),
+        **dict(_library()),
+    }
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(target, "w") as archive:
+        for name, data in files.items():
+            entry = zipfile.ZipInfo(name)
+            entry.create_system = 3  # Unix, or a zip made on Windows would lose these modes
+            entry.external_attr = (0o100755 if data.startswith(b"#!") else 0o100644) << 16
+            archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
+
+
+def _course_as_json(course: Course, graded: Lesson) -> str:
+    """The other lessons go too, so that a student who uploads the wrong one is told which."""
+    lessons = {
+        name: {
+            "notebook": NotebookNode(
+                lesson.learner,
+                cells=[cell for cell in lesson.learner.cells if role_of(cell) != "model-answer"],
+            ),
+            "dropped": sorted(lesson.dropped),
+        }
+        for name, lesson in course.lessons.items()
+    }
+    return json.dumps({"graded": graded.name, "lessons": lessons, "checks": dict(course.checks)})
+
+
+def read_course(source: Path) -> tuple[Course, str]:
+    """The course in an unpacked zip, and the name of the lesson to grade."""
+    packed = json.loads((source / COURSE_FILE).read_bytes())
+    lessons = {}
+    for name, lesson in packed["lessons"].items():
+        notebook = to_notebook_json(lesson["notebook"])
+        lessons[name] = Lesson(name, notebook, notebook, frozenset(lesson["dropped"]))
+    return Course(lessons, packed["checks"]), packed["graded"]
+
+
+def _library() -> Iterator[tuple[str, bytes]]:
+    for package in (gradclinic, gradclinic_grader):
+        folder = Path(str(package.__file__)).parent
+        for file in sorted(folder.rglob("*")):
+            parts = file.relative_to(folder).parts
+            if file.is_file() and not {"solutions", "notebooks", "__pycache__"} & set(parts):
+                yield "/".join(["lib", folder.name, *parts]), file.read_bytes()
+
+
+def _requirements() -> Iterator[str]:
+    """What grading needs, with the teacher's own torch, so that both give the same scores."""
+    for requirement in map(Requirement, metadata.requires("gradclinic") or []):
+        if requirement.name == "torch":
+            yield "torch==" + re.sub(r"\+.*", "", metadata.version("torch"))
+        elif requirement.marker is None or requirement.marker.evaluate({"extra": "classroom"}):
+            requirement.marker = None
+            yield str(requirement)

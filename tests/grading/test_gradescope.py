@@ -1,0 +1,84 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+from gradclinic_grader.commands import main
+from gradclinic_grader.course import load_course
+from gradclinic_grader.gradescope import running
+from gradclinic_grader.gradescope.packing import write_zip
+from grading.tiny import COURSE, LESSON, work
+
+
+@pytest.fixture
+def autograder(tmp_path):
+    """The folder that Gradescope makes of the zip."""
+    write_zip(COURSE, LESSON, tmp_path / "tiny.zip")
+    root = tmp_path / "autograder"
+    with zipfile.ZipFile(tmp_path / "tiny.zip") as archive:
+        archive.extractall(root / "source")
+    shutil.copy(root / "source" / "run_autograder", root)
+    (root / "run_autograder").chmod(0o755)
+    (root / "submission").mkdir()
+    (root / "results").mkdir()
+    return root
+
+
+def results(root):
+    return json.loads((root / "results" / "results.json").read_bytes())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Gradescope's scripts are for bash")
+def test_run_autograder_writes_a_results_file(autograder):
+    notebook = work(triple="def triple(x):\n    return x")
+    (autograder / "submission" / "mine (1).ipynb").write_text(json.dumps(notebook), "utf-8")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    subprocess.run([autograder / "run_autograder"], env=os.environ | {"PATH": path}, check=True)
+
+    report = results(autograder)
+    assert report["score"] == 5
+    assert [(t["name"], t["score"], t["max_score"], t["status"]) for t in report["tests"]] == [
+        ("Double it", 1, 1, "passed"),
+        ("Triple it", 0, 2, "failed"),
+        ("Negate it", 4, 4, "passed"),
+    ]
+    assert report["tests"][1]["output"].startswith("Not yet: the factor is wrong")
+    assert report["test_output_format"] == "text"
+    subprocess.run(["bash", "-n", autograder / "source" / "setup.sh"], check=True)
+
+
+@pytest.mark.parametrize("files", [{}, {"answers.pdf": b"%PDF-1.4"}, {"x.ipynb": b"\x00"}])
+def test_a_student_whose_upload_is_no_notebook_is_told_so(autograder, workers, monkeypatch, files):
+    monkeypatch.setattr(running, "local_workers", lambda jobs: nullcontext(workers))
+    for name, data in files.items():
+        (autograder / "submission" / name).write_bytes(data)
+    running.main(autograder)
+    assert results(autograder)["output"].startswith("Nothing was graded")
+    assert all(name in results(autograder)["output"] for name in files)
+
+
+def test_the_zip_has_the_scripts_and_no_solution(tmp_path):
+    name, target = "03_inplace_versions", tmp_path / "lesson.zip"
+    assert main(["gradescope", "--lesson", name, "--out", str(target)]) == 0
+    with zipfile.ZipFile(target) as archive:
+        for script in ("setup.sh", "run_autograder"):
+            assert archive.getinfo(script).external_attr >> 16 & 0o111
+        requirements = archive.read("requirements.txt").decode()
+        packed = archive.read("course.json").decode()
+        assert not [each for each in archive.namelist() if each.endswith(".ipynb")]
+    assert "torch==" in requirements
+    assert "nbgrader" in requirements
+    assert "jupyterlab" not in requirements
+    secrets = [
+        cell.source
+        for cell in load_course().lessons[name].solved.cells
+        if cell.metadata.gradclinic.role in ("answer", "written")
+    ]
+    assert secrets
+    assert not [secret for secret in secrets if json.dumps(secret)[1:-1] in packed]

@@ -1,0 +1,95 @@
+import os
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from gradclinic_grader.kernels.kernel import Accident, Kernel, Settings
+from gradclinic_grader.kernels.launcher import Launcher, NoKernel
+from gradclinic_grader.kernels.limits import Limits
+from gradclinic_grader.kernels.meter import TICK, Meter
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+def test_a_kernel_that_is_not_forked_runs_cells_and_leaves_nothing_behind():
+    launcher = Launcher(fork=False)
+    start = "import subprocess, sys; subprocess.Popen([sys.executable, '-c', {!r}]).pid"
+    with Kernel(launcher, Settings(Limits(seconds=2)), seed=1) as kernel:
+        assert kernel.isolation == "none"
+        [(_, pid)] = kernel.run(start.format("import time; time.sleep(99)")).outputs
+        child = psutil.Process(int(pid))
+        with pytest.raises(Accident, match="more than 2 seconds"):
+            kernel.run("import time; time.sleep(99)")
+    assert _ends(child)
+
+
+def _ends(process):
+    for _ in range(200):
+        try:
+            if process.status() == psutil.STATUS_ZOMBIE:
+                return True
+        except psutil.NoSuchProcess:
+            return True
+        time.sleep(0.05)
+    return False
+
+
+@on_linux
+def test_time_spent_waiting_for_a_core_is_not_counted():
+    core = min(os.sched_getaffinity(0))
+    spin = f"import os; os.sched_setaffinity(0, [{core}]); print(flush=True)\nwhile True: pass"
+    crowd = [psutil.Popen([sys.executable, "-c", spin], stdout=subprocess.PIPE) for _ in range(5)]
+    try:
+        for process in crowd:
+            process.stdout.readline()
+        meter, start = Meter(crowd[0], Limits(seconds=1)), time.monotonic()
+        while time.monotonic() - start < 1.6:
+            time.sleep(TICK)
+            assert meter.excess() is None
+        assert meter.seconds < 0.7
+    finally:
+        for process in crowd:
+            process.kill()
+            process.communicate()
+
+
+def test_the_same_seed_gives_the_same_numbers_and_another_seed_others(launcher):
+    def numbers(seed):
+        with Kernel(launcher, Settings(), seed) as kernel:
+            code = "torch.rand(1).item(), numpy.random.rand(), random.random(), hash('a')"
+            return kernel.run(f"import numpy, random, torch\n{code}").outputs
+
+    assert numbers(1) == numbers(1) != numbers(2)
+
+
+@pytest.mark.parametrize("junk", ["b'junk'", "b'[1]'", """b'{"outputs": 5}'"""])
+def test_junk_on_the_kernels_connection_is_an_accident(launcher, junk):
+    everywhere = (
+        f"for fd in range(3, 30):\n    with suppress(OSError): os.write(fd, {junk} + b'\\n')"
+    )
+    with Kernel(launcher, Settings(), 1) as kernel, pytest.raises(Accident, match="connection"):
+        kernel.run(f"import os\nfrom contextlib import suppress\n{everywhere}")
+
+
+def test_checks_that_do_not_load_stop_the_run_and_say_why(launcher):
+    with pytest.raises(NoKernel, match="No module named 'not_installed'"):
+        Kernel(launcher, Settings(checks="import not_installed"), 1)
+
+
+@on_linux
+def test_an_answer_may_use_loader_workers_and_virtual_gpus_unflagged(launcher):
+    code = """
+import torch
+from gradclinic import virtual_gpus
+loader = torch.utils.data.DataLoader(torch.arange(8.0)[:, None], batch_size=4, num_workers=2)
+with virtual_gpus(2):
+    model = torch.nn.DataParallel(torch.nn.Linear(1, 1).cuda())
+    rows = sum(len(model(batch.cuda())) for batch in loader)
+rows
+"""
+    with Kernel(launcher, Settings(Limits(seconds=100)), 1) as kernel:
+        reply = kernel.run(code)
+    assert (reply.error, reply.outputs[-1], reply.tampered) == (None, ("text", "8"), ())
