@@ -85,7 +85,7 @@ def gan(answer: Any) -> str:
     }
     mine, right = copy.deepcopy(start), copy.deepcopy(start)
     passes: list[Tensor] = []
-    mine["generator"][0].weight.register_hook(passes.append)
+    next(mine["generator"].parameters()).register_hook(passes.append)
     optimisers = [_sgd(net) for net in mine.values()]
     generator, critic = right.values()
     for rows in (8, 5, 6):
