@@ -118,7 +118,7 @@ def install_commands(extra, build, platform):
 
 def describe_size(build, platform, has_nvidia):
     # type: (str, str, bool) -> str
-    small = "about 0.4 GB to download and 1.2 GB on disk"
+    small = "about 0.4 GB to download and 1.4 GB on disk"
     large = "about 3 GB to download and 6 GB on disk"
     if build:
         return "That is {}.".format(small if build == "cpu" else large)
@@ -165,6 +165,8 @@ def run_step(command):
             lines.append(line)
             if not line.startswith("Requirement already satisfied"):
                 say("  " + line.rstrip())
+            if line.startswith("Installing collected packages"):
+                say("Unpacking. This can take a few minutes, and prints little.")
     if step.returncode:
         sys.exit(
             "\nThe install failed. {}\nWhen that is mended, run the same command again.".format(
