@@ -526,8 +526,10 @@ landscape(
 )
 
 # %% [markdown]
-# Projection lands on the edge exactly. The squashed search only creeps up to it, as its gradient
-# fades. Choose projection when the answer may lie on the boundary. Choose reparameterisation when
+# Bounds keep a search on the map; they do not make a bad start good. Projection lands on the edge
+# exactly. The squashed search only creeps up to it, as its gradient fades.
+#
+# Choose projection when the answer may lie on the boundary. Choose reparameterisation when
 # the boundary is forbidden, as zero is for a variance, or when the optimiser tries several points
 # within one step, as L-BFGS does in the next section.
 
