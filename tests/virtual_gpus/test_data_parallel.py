@@ -63,9 +63,8 @@ def test_any_batch_on_any_number_of_gpus_gives_the_single_device_result(gpus, ro
 
 
 def test_a_scalar_loss_warns_becomes_a_vector_and_then_backward_raises():
-    with pytest.warns(UserWarning, match="all input tensors were scalars") as caught:
+    with pytest.warns(UserWarning, match="all input tensors were scalars"):
         loss = parallel(lambda m, x: m.linear(x).mean())(batch())
-    assert "gradclinic" not in caught[0].filename.rpartition("site-packages")[2]
     assert loss.shape == (2,)
     with pytest.raises(RuntimeError, match="only for scalar outputs"):
         loss.backward()

@@ -1,10 +1,12 @@
 """Replace attributes of torch for a while, and put every one back."""
 
 import functools
+import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import ClassMethodDescriptorType
 from typing import Any
 
 _ABSENT = object()
@@ -30,8 +32,10 @@ class Patches(ExitStack):
     def wrap(self, path: str, wrapper: Callable[..., Any]) -> None:
         """Turn each call of the function at `path` into `wrapper(original, *arguments)`."""
         owner, name = _locate(path)
-        stored = vars(owner).get(name)
-        original = stored.__func__ if isinstance(stored, classmethod) else getattr(owner, name)
+        stored = inspect.getattr_static(owner, name, None)
+        # Function.apply is a classmethod, in Python or in C. It must get the caller's subclass.
+        of_class = isinstance(stored, (classmethod, ClassMethodDescriptorType))
+        original = getattr(stored, "__func__", stored) if of_class else getattr(owner, name)
         target: Callable[..., Any] = functools.partial(wrapper, original)
 
         @functools.wraps(original)
@@ -44,7 +48,7 @@ class Patches(ExitStack):
             target = original
 
         self.callback(retire)
-        self.put(path, classmethod(stand_in) if isinstance(stored, classmethod) else stand_in)
+        self.put(path, classmethod(stand_in) if of_class else stand_in)
 
     def replace(self, path: str, function: Callable[..., Any]) -> None:
         self.wrap(path, lambda _, *args, **kwargs: function(*args, **kwargs))
