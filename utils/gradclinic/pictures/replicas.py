@@ -69,9 +69,10 @@ def row_weights(chunks: Sequence[Tensor], *, caption: str) -> Picture:
     for index, chunk in enumerate(chunks):
         colour = SERIES[index % len(SERIES)][0]
         places = range(rows, rows + len(chunk))
-        bars = axis.bar(places, chunk.tolist(), color=f"{colour}30", edgecolor=colour)
-        labels = [f"replica\n{index}"] * len(chunk)
-        axis.bar_label(bars, labels, label_type="center", color=INK, fontsize=9)
+        axis.bar(places, chunk.tolist(), color=f"{colour}30", edgecolor=colour)
+        at_the_foot = {"xytext": (0, 8), "textcoords": "offset points", "ha": "center"}
+        for place in places:
+            axis.annotate(f"replica\n{index}", (place, 0), color=INK, fontsize=9, **at_the_foot)
         rows += len(chunk)
     axis.axhline(1 / rows, color=INK, linestyle="--", linewidth=1, label=f"on one GPU: 1/{rows}")
     axis.set(xticks=range(rows), xlabel="row of the batch", ylabel="weight in the loss")
