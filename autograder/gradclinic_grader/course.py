@@ -1,6 +1,5 @@
 """The lessons that a class is taught: ours, or a teacher's own edition of them."""
 
-import argparse
 import difflib
 import json
 from collections.abc import Iterable, Mapping
@@ -24,12 +23,19 @@ class Lesson:
     # Exercises that the teacher's edition leaves out; a student's notebook may still hold them.
     dropped: frozenset[str] = frozenset()
 
+    @property
+    def points(self) -> dict[str, float]:
+        """Each exercise's points, checked or written, in the lesson's order."""
+        graded = [c for c in self.solved.cells if c.metadata.gradclinic.role in ("test", "written")]
+        return {cell.metadata.gradclinic.exercise: cell.metadata.nbgrader.points for cell in graded}
+
 
 @dataclass(frozen=True)
 class Course:
     lessons: Mapping[str, Lesson]
     # The teacher's private check modules, as text so that they can travel: module name -> source.
     checks: Mapping[str, str] = field(default_factory=dict)
+    private: frozenset[str] = frozenset()  # the exercises that those modules check
 
     def select(self, names: Iterable[str] | None) -> list[Lesson]:
         """The lessons that `--lesson` names, in course order; all of them if it names none."""
@@ -57,35 +63,50 @@ class Course:
         return f"exec({_LOADER!r}, {{'sources': {dict(self.checks)!r}}})"
 
 
-# Pickling by value lets a private check hand its own functions to `run_ranks`.
+# An importer, so that one private module can import another. Pickling by value lets a private
+# check hand its own functions to `run_ranks`.
 _LOADER = """
-import cloudpickle, sys, types
-for name, source in sources.items():
-    name = "gradclinic.exercises." + name
-    if name not in sys.modules:
-        module = sys.modules[name] = types.ModuleType(name)
-        module.__package__ = "gradclinic.exercises"
-        exec(compile(source, name, "exec"), module.__dict__)
+import cloudpickle, importlib, importlib.util, sys
+modules = {"gradclinic.exercises." + name: source for name, source in sources.items()}
+
+class Importer:
+    def find_spec(self, name, path, target=None):
+        return importlib.util.spec_from_loader(name, self) if name in modules else None
+
+    def create_module(self, spec):
+        return None
+
+    def exec_module(self, module):
+        exec(compile(modules[module.__name__], module.__name__, "exec"), module.__dict__)
         cloudpickle.register_pickle_by_value(module)
+
+sys.meta_path.append(Importer())
+for name in modules:
+    importlib.import_module(name)
 """
 
 
-def add_course_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--course", type=Path, metavar="DIR", help="your own edition of the course (see `init`)"
-    )
-
-
 def load_course(folder: Path | None = None) -> Course:
-    """Our lessons, or the edition of them in `folder`."""
-    if folder is not None:
-        raise WrongCall(f"{folder} holds no edition of the course")
+    """Our lessons, or the edition of them in `folder`, made afresh from its sources."""
     solutions, notebooks = lesson_folders()
-    lessons = {
+    ours = {
         path.stem: Lesson(path.stem, _read(path), _read(notebooks / path.name))
         for path in sorted(solutions.glob("*.ipynb"))
     }
-    return Course(lessons)
+    if folder is None:
+        return Course(ours)
+
+    # jupytext is slow to import, and only an edition needs it.
+    from gradclinic_grader.authoring.edition import read_edition
+    from gradclinic_grader.authoring.notebooks import learner_notebook, solved_notebook
+
+    exercises = {name: lesson.points for name, lesson in ours.items()}
+    edition = read_edition(folder, solutions / "source", exercises)
+    lessons = ours | {
+        name: Lesson(name, solved_notebook(source), learner_notebook(source), edition.dropped)
+        for name, source in edition.changed.items()
+    }
+    return Course({n: lessons[n] for n in edition.lessons}, edition.checks, edition.private)
 
 
 def lesson_folders() -> tuple[Path, Path]:

@@ -50,7 +50,7 @@ def read_lesson(path: Path) -> LessonSource:
     try:
         notebook = jupytext.reads(path.read_text(encoding="utf-8-sig"), fmt="py:percent")
         cells = _join_answers([_read_cell(cell) for cell in notebook.cells if cell.source.strip()])
-        _validate(cells)
+        validate(cells)
     except (SourceError, UnicodeDecodeError) as error:
         raise SourceError(f"{path.name}: {error}") from None
     return LessonSource(path.stem, tuple(cells))
@@ -97,7 +97,7 @@ def _join_answers(cells: list[Cell]) -> list[Cell]:
     return joined
 
 
-def _validate(cells: list[Cell]) -> None:
+def validate(cells: list[Cell]) -> None:
     seen: dict[str, list[str]] = {}
     for cell in cells:
         if cell.role == "setup" and seen:

@@ -3,18 +3,27 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gradclinic.commands import WrongCall
+from gradclinic_grader.commands._options import add_course_option, classroom_extra
+
+if TYPE_CHECKING:
+    from nbformat import NotebookNode
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="gradclinic-grader build", description=__doc__)
     parser.add_argument("--check", action="store_true", help="only say which notebooks are stale")
     parser.add_argument("--lesson", action="append", metavar="NAME", help="build only this lesson")
+    add_course_option(parser)
     args = parser.parse_args(argv)
 
-    from gradclinic_grader.course import lesson_folders
+    with classroom_extra():
+        from gradclinic_grader.course import lesson_folders
 
+    if args.course:
+        return _build_edition(args.course, args.lesson, args.check)
     return build(*lesson_folders(), only=args.lesson, check=args.check)
 
 
@@ -23,7 +32,6 @@ def build(
 ) -> int:
     from gradclinic_grader.authoring.notebooks import learner_notebook, solved_notebook
     from gradclinic_grader.authoring.source import SourceError, read_lesson
-    from gradclinic_grader.authoring.writing import State, state_of, write
 
     sources = {path.stem: path for path in sorted((solutions / "source").glob("*.py"))}
     if unknown := [name for name in only or () if name not in sources]:
@@ -35,16 +43,40 @@ def build(
         except SourceError as error:
             problems.append(str(error))
             continue
-        for folder, make in ((solutions, solved_notebook), (notebooks, learner_notebook)):
-            path, notebook = folder / f"{name}.ipynb", make(lesson)
-            state = state_of(path, notebook)
-            if state is State.WORKED_IN:
-                problems.append(f"{path} has been worked in, and was kept. Move it away first.")
-            elif state is State.STALE and check:
-                problems.append(f"{path} is stale. Run `gradclinic-grader build`.")
-            elif state is State.STALE:
-                write(path, notebook)
-                print(f"built {path}")
+        problems += _update(solutions / f"{name}.ipynb", solved_notebook(lesson), check)
+        problems += _update(notebooks / f"{name}.ipynb", learner_notebook(lesson), check)
+    return _report(problems)
+
+
+def _build_edition(folder: Path, only: list[str] | None, check: bool) -> int:
+    from gradclinic_grader.authoring.trial import faults
+    from gradclinic_grader.course import load_course
+
+    course = load_course(folder)
+    problems = []
+    for lesson in course.select(only):
+        problems += _update(folder / "solutions" / f"{lesson.name}.ipynb", lesson.solved, check)
+        problems += _update(folder / "notebooks" / f"{lesson.name}.ipynb", lesson.learner, check)
+        if not check:
+            problems += faults(course, lesson)
+    return _report(problems)
+
+
+def _update(path: Path, notebook: "NotebookNode", check: bool) -> list[str]:
+    from gradclinic_grader.authoring.writing import State, state_of, write
+
+    state = state_of(path, notebook)
+    if state is State.WORKED_IN:
+        return [f"{path} has been worked in, and was kept. Move it away first."]
+    if state is State.STALE and check:
+        return [f"{path} is stale. Run `gradclinic-grader build`."]
+    if state is State.STALE:
+        write(path, notebook)
+        print(f"built {path}")
+    return []
+
+
+def _report(problems: list[str]) -> int:
     for problem in problems:
         print(problem, file=sys.stderr)
     return int(bool(problems))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gradclinic.commands import WrongCall
+from gradclinic_grader.commands._options import printable
 from gradclinic_grader.kernels.limits import Limits
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ def _report(outcome: "Outcome", warnings: list[str], out: Path) -> int:
     troubled = [r for r in outcome.results if r.status in ("flagged", "unreadable")]
     lines = [f"{r.status}: {r.student}, {r.lesson}: {r.note}" for r in troubled] + warnings
     for line in lines[:20]:
-        print(" ", _printable(line))
+        print(" ", printable(line))
     if len(lines) > 20:
         print(f"  and {len(lines) - 20} more")
     if unmarked := sum(result.unmarked for result in outcome.results):
@@ -108,10 +109,3 @@ def _report(outcome: "Outcome", warnings: list[str], out: Path) -> int:
         print("and choose Nbgrader > Formgrader.")
     print(f"See {out / 'overview.html'}")
     return 1 if lines else 0
-
-
-def _printable(text: str) -> str:
-    """Students choose their files' names, so none may steer the terminal, or fail to encode."""
-    encoding = sys.stdout.encoding or "utf-8"
-    plain = "".join(character if character.isprintable() else " " for character in text)
-    return plain.encode(encoding, "replace").decode(encoding)

@@ -35,7 +35,7 @@ class Mark:
 @contextmanager
 def open_gradebook(folder: OutputFolder) -> Iterator[api.Gradebook]:
     if not folder.database.exists():
-        _create(folder.database)
+        create_gradebook(folder.database)
     with api.Gradebook(_url(folder.database)) as gradebook:
         yield gradebook
 
@@ -45,7 +45,7 @@ def _url(path: Path) -> Any:
     return URL.create("sqlite", database=str(path.resolve()))
 
 
-def _create(path: Path) -> None:
+def create_gradebook(path: Path) -> None:
     """nbgrader would do this itself, but in several steps, and only with `alembic` on PATH."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")

@@ -93,6 +93,16 @@ def normalise(file: NotebookFile, outline: Outline) -> Work:
 
 
 def _note_absences(work: Work, file: NotebookFile) -> None:
+    if file.is_damaged or file.was_recoded:
+        garbled = [
+            id
+            for id, answer in work.answers.items()
+            if "\ufffd" in answer.source or not analyse(answer.source).parses
+        ]
+        if garbled:
+            work.doubts.append(
+                f"{', '.join(garbled)}: the answer may have been garbled with the file"
+            )
     absent = [id for id, answer in work.answers.items() if not answer.found]
     if file.is_damaged:
         absent += [id for id, each in work.written.items() if not each.found]

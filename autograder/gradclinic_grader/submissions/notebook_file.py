@@ -54,6 +54,7 @@ class NotebookFile:
     repairs: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     is_damaged: bool = False  # cells may have been lost
+    was_recoded: bool = False  # characters may have been
     is_script: bool = False
 
 
@@ -105,12 +106,14 @@ def _decoded(data: bytes, notebook: NotebookFile) -> str:
         notebook.repairs.append("the file began with a byte order mark (BOM)")
     elif encoding != "utf-8":
         notebook.repairs.append(f"the file was saved as {encoding[:6].upper()}")
+        notebook.was_recoded = True
         return data.decode(encoding, "replace").lstrip("\ufeff")
     try:
         # Not final: a file that was cut short may end in the middle of a character.
         return codecs.getincrementaldecoder("utf-8")().decode(data).lstrip("\ufeff")
     except UnicodeDecodeError:
         notebook.repairs.append("the file was not in UTF-8, and was read as Windows-1252")
+        notebook.was_recoded = True
         text = data.decode("utf-8", "surrogateescape").lstrip("\ufeff")
         return re.sub(
             "[\udc80-\udcff]", lambda m: bytes([ord(m[0]) & 255]).decode("cp1252", "replace"), text

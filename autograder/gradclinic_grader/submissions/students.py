@@ -98,9 +98,11 @@ def _with_unique_ids(students: list[Student], known: list[Known]) -> list[Studen
     ):
         id = _safe(student.student)
         has_namesake = names[id.casefold()] > 1 or id.casefold() in held
+        # A folder's name is unique already, and must not change when a roster is added.
+        mark = (student.lms_id or student.email) if student.lms or not student.uploads else ""
         if (student.lms, student.lms_id) in earlier:
             id = earlier[student.lms, student.lms_id]
-        elif (has_namesake or id == "Participant") and (mark := student.lms_id or student.email):
+        elif (has_namesake or id == "Participant") and mark:
             id = f"{id}_{_safe(mark)}"
         base, count = id, 1
         while id.casefold() in taken:

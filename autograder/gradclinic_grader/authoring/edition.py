@@ -1,0 +1,199 @@
+"""Read a teacher's own edition: what course.toml changes, and the lessons and checks they add."""
+
+import difflib
+import math
+import pkgutil
+import re
+import tomllib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import gradclinic.exercises
+from gradclinic.commands import WrongCall
+from gradclinic_grader.authoring.source import (
+    Cell,
+    LessonSource,
+    SourceError,
+    read_lesson,
+    validate,
+)
+
+SETTINGS = "course.toml"
+
+
+@dataclass(frozen=True)
+class Edition:
+    lessons: list[str]  # in course order
+    changed: dict[str, LessonSource]  # the lessons that differ from ours
+    dropped: frozenset[str]
+    private: frozenset[str]  # the checked exercises that are not ours
+    checks: dict[str, str]  # module name -> source
+
+
+def read_edition(folder: Path, our_sources: Path, ours: Mapping[str, Collection[str]]) -> Edition:
+    """`ours` gives the exercise ids of each of our lessons. Raises WrongCall, naming the file."""
+    settings = _settings(folder / SETTINGS)
+    try:
+        own = {path.stem: read_lesson(path) for path in _python_files(folder / "source")}
+        added = {path.stem: read_lesson(path) for path in _python_files(folder / "additions")}
+    except (SourceError, OSError) as error:
+        raise WrongCall(f"in {folder}: {error}") from error
+    if odd := [name for name in own if not re.fullmatch(r"\w[\w-]*", name, re.ASCII)]:
+        raise WrongCall(f"name source/{odd[0]}.py with letters, digits, _ and - only")
+    ids = {name: list(each) for name, each in ours.items()}
+    ids |= {name: _ids(lesson) for name, lesson in own.items()}
+    for name, addition in added.items():
+        _must_exist([name], ids, f"{folder / 'additions'}: there is no lesson")
+        ids[name] += _ids(addition)
+    where = folder / SETTINGS
+    every_id = [id for each in ids.values() for id in each]
+    _must_exist(settings["lessons"], ids, f"{where}: there is no lesson")
+    _must_exist(
+        [*settings["drop"], *settings["points"]], every_id, f"{where}: there is no exercise"
+    )
+    names = sorted(set(settings["lessons"]) or ids)
+    in_use = [id for name in names for id in ids[name]]
+    if twice := [id for id in in_use if in_use.count(id) > 1]:
+        raise WrongCall(f"in {folder}: the exercise id {twice[0]!r} is used twice")
+
+    changed = {}
+    for name in names:
+        if name in own or name in added or {*settings["drop"], *settings["points"]} & {*ids[name]}:
+            lesson = own.get(name) or read_lesson(our_sources / f"{name}.py")
+            changed[name] = _edited(lesson, added.get(name), settings["drop"], settings["points"])
+    checked = {cell.exercise for each in changed.values() for cell in each.with_role("test")}
+    private = frozenset(checked.difference(*ours.values()))
+    return Edition(names, changed, frozenset(settings["drop"]), private, _checks(folder, private))
+
+
+def mentions(source: str, id: str) -> bool:
+    return bool(re.search(rf"""["']{re.escape(id)}["']""", source))
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    try:
+        settings = tomllib.loads(_text(path))
+    except FileNotFoundError:
+        raise WrongCall(
+            f"{path.parent} has no {SETTINGS}. Start an edition with `gradclinic-grader init DIR`"
+        ) from None
+    except (OSError, ValueError) as error:
+        raise WrongCall(f"cannot read {path}: {error}") from error
+    defaults: dict[str, Any] = {"lessons": [], "drop": [], "points": {}}
+    _must_exist(settings, defaults, f"{path}: there is no setting")
+    settings = defaults | settings
+    for key in ("lessons", "drop"):
+        if not isinstance(settings[key], list) or not all(type(x) is str for x in settings[key]):
+            raise WrongCall(f'{path}: {key} must be a list, as in {key} = ["first", "second"]')
+    if not isinstance(settings["points"], dict):
+        raise WrongCall(f"{path}: write [points], and under it a line such as inplace-case = 4")
+    for id, points in settings["points"].items():
+        if id in defaults:
+            raise WrongCall(f"{path}: {id} must stand above [points]")
+        if type(points) not in (int, float) or not 0 <= points < math.inf:
+            raise WrongCall(f"{path}: the points of {id} must be a number, 0 or more: {points!r}")
+    return settings
+
+
+def _text(path: Path) -> str:
+    """Windows's editors and shells may add a byte order mark, or write UTF-16."""
+    data = path.read_bytes()
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    return re.sub(r"\r\n?", "\n", data.decode(encoding))
+
+
+def _must_exist(names: Collection[str], known: Collection[str], complaint: str) -> None:
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            advice = f" Did you mean {close[0]!r}?" if close else ""
+            raise WrongCall(f"{complaint} {name!r}.{advice}")
+
+
+def _python_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("[!._]*.py"))
+
+
+def _ids(lesson: LessonSource) -> list[str]:
+    return [cell.exercise for cell in lesson.with_role("test", "written")]
+
+
+def _checks(folder: Path, private: Collection[str]) -> dict[str, str]:
+    taken = {module.name for module in pkgutil.iter_modules(gradclinic.exercises.__path__[:1])}
+    checks = {}
+    for path in sorted((folder / "checks").glob("[!.]*.py")):
+        if path.stem in taken or not path.stem.isidentifier() or path.stem == "__init__":
+            raise WrongCall(f"rename {path}: it needs a Python name that no module of ours has")
+        try:
+            checks[path.stem] = _text(path)
+            compile(checks[path.stem], str(path), "exec")
+        except (OSError, ValueError, SyntaxError) as error:
+            raise WrongCall(f"cannot read {path}: {error}") from error
+    for id in sorted(private):
+        if not any(mentions(source, id) for source in checks.values()):
+            raise WrongCall(f"no file in {folder / 'checks'} declares a check for {id!r}")
+    return checks
+
+
+def _edited(
+    lesson: LessonSource, addition: LessonSource | None, drop: list[str], points: dict[str, float]
+) -> LessonSource:
+    cells = _with_addition(lesson, addition) if addition else list(lesson.cells)
+    for id in drop:
+        cells = _without(cells, id)
+    cells = [
+        replace(cell, points=points.get(cell.exercise, cell.points))
+        if cell.role in ("test", "written")
+        else cell
+        for cell in cells
+    ]
+    if not any(cell.exercise for cell in cells):
+        raise WrongCall(f"{lesson.name} has no exercise left; leave it out of `lessons` instead")
+    try:
+        validate(cells)
+    except SourceError as error:
+        raise WrongCall(f"{lesson.name}: {error}") from error
+    return LessonSource(lesson.name, tuple(cells))
+
+
+def _with_addition(lesson: LessonSource, addition: LessonSource) -> list[Cell]:
+    """Its setup goes after ours, and the rest before the closing summary."""
+    cells = list(lesson.cells)
+    cards = [n for n, cell in enumerate(cells) if cell.text.startswith("## Take-home")]
+    end = cards[-1] if cards else len(cells)
+    cells[end:end] = [cell for cell in addition.cells if cell.role != "setup"]
+    start = max((n for n, cell in enumerate(cells, 1) if cell.role == "setup"), default=0)
+    cells[start:start] = addition.with_role("setup")
+    return cells
+
+
+def _without(cells: list[Cell], id: str) -> list[Cell]:
+    """Take out an exercise, its question, and the demos that use its answer."""
+    first = next((n for n, cell in enumerate(cells) if cell.exercise == id), None)
+    if first is None:
+        return cells
+    kept: list[Cell] = []
+    after_a_gap = False
+    for cell, following in zip(cells[first:], [*cells[first + 1 :], None], strict=True):
+        introduces = after_a_gap and following and id in following.needs and cell.role == "text"
+        after_a_gap = cell.exercise == id or id in cell.needs
+        if not after_a_gap and not (introduces and not re.search("(?m)^#", cell.text)):
+            kept.append(cell)
+    return _without_question(cells[:first]) + kept
+
+
+def _without_question(cells: list[Cell]) -> list[Cell]:
+    """A question runs from its `###` heading, which may stand in the middle of a text cell."""
+    for n in reversed(range(len(cells))):
+        if cells[n].role not in ("text", "demo"):
+            break
+        headings = list(re.finditer(r"(?m)^(##+) ", cells[n].text))
+        if cells[n].role == "text" and headings:
+            if len(headings[-1][1]) < 3:
+                break
+            before = cells[n].text[: headings[-1].start()].strip()
+            lead = [replace(cells[n], text=before)] if before else []
+            return cells[:n] + lead + [cell for cell in cells[n:] if cell.role == "demo"]
+    return cells

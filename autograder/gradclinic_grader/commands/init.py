@@ -1,0 +1,44 @@
+"""Start a folder for your own edition: other points, fewer exercises, private ones."""
+
+import argparse
+from importlib.resources import files
+from pathlib import Path
+
+from gradclinic.commands import WrongCall
+from gradclinic_grader.commands._options import classroom_extra
+
+_EXAMPLES = ("additions/03_inplace_versions.py", "checks/own_checks.py")
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="gradclinic-grader init", description=__doc__)
+    where = parser.add_mutually_exclusive_group(required=True)
+    where.add_argument("folder", nargs="?", type=Path, metavar="DIR")
+    where.add_argument("--course", type=Path, metavar="DIR", help="the same as DIR")
+    args = parser.parse_args(argv)
+    folder = args.folder or args.course
+
+    with classroom_extra():
+        from gradclinic_grader.course import load_course
+
+    templates = files("gradclinic_grader.authoring") / "first_edition"
+    texts = {
+        name: templates.joinpath(f"{name}.txt").read_text(encoding="utf-8")
+        for name in ("course.toml", *_EXAMPLES)
+    }
+    for lesson in load_course().lessons.values():
+        lines = [f"# {id} = {points}\n" for id, points in lesson.points.items()]
+        texts["course.toml"] += f"\n## {lesson.name}\n{''.join(lines)}"
+    if there := [folder / name for name in texts if (folder / name).exists()]:
+        raise WrongCall(f"{there[0]} exists already, and was kept; name another folder")
+    try:
+        (folder / "source").mkdir(parents=True, exist_ok=True)
+        for name, text in texts.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise WrongCall(f"cannot write to {folder}: {error.strerror}") from error
+    print(f"Change points and drop exercises in {folder / 'course.toml'}.")
+    print(f"The example exercise own-centre is in {' and '.join(_EXAMPLES)}: edit or delete both.")
+    print(f'Then run: gradclinic-grader build --course "{folder}"')
+    return 0

@@ -1,0 +1,36 @@
+"""Write what a class is handed: notebooks without answers, the library, an install note."""
+
+import argparse
+from pathlib import Path
+
+from gradclinic.commands import WrongCall
+from gradclinic_grader.commands._options import add_course_option, classroom_extra
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="gradclinic-grader release", description=__doc__)
+    add = parser.add_argument
+    add("--out", type=Path, required=True, metavar="DIR", help="new, or from an earlier release")
+    add("--lesson", action="append", metavar="NAME", help="default: all of them")
+    add("--hints", type=int, choices=range(4), default=3, help="how many an exercise keeps")
+    add("--nbgrader", action="store_true", help="write a ready nbgrader course instead")
+    add_course_option(parser)
+    args = parser.parse_args(argv)
+
+    with classroom_extra():
+        from gradclinic_grader.course import load_course
+        from gradclinic_grader.handout.folder import NOTE, write_handout
+        from gradclinic_grader.handout.nbgrader_course import write_course
+
+    course = load_course(args.course)
+    lessons = course.select(args.lesson)
+    try:
+        (write_course if args.nbgrader else write_handout)(course, lessons, args.out, args.hints)
+    except OSError as error:
+        raise WrongCall(f"cannot write to {args.out}: {error.strerror}") from error
+    print(f"Released {', '.join(lesson.name for lesson in lessons)}.")
+    if args.nbgrader:
+        print(f"{args.out} is an nbgrader course. Students get only what is in release/.")
+    else:
+        print(f"Hand out the whole of {args.out}. Students begin with {NOTE}.")
+    return 0

@@ -1,0 +1,85 @@
+"""Write the folder that a class is handed. It never replaces a file that is someone's work."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import nbformat
+from nbformat import NotebookNode
+
+from gradclinic.commands import WrongCall
+from gradclinic_grader.authoring.notebooks import digest
+from gradclinic_grader.authoring.writing import State, state_of, write
+from gradclinic_grader.course import Course, Lesson, lesson_folders
+from gradclinic_grader.handout.wheel import PATTERN, Wheel, learners_wheel
+
+NOTE = "INSTALL.md"
+_HEADING = "# Autograd Clinic: how to start"
+_TEXT = """{heading}
+
+You need Python 3.11, 3.12 or 3.13. In a terminal, in this folder:
+
+```
+python -m venv .venv
+source .venv/bin/activate        # on Windows: .venv\\Scripts\\activate
+python -m pip install "./{wheel}[lab]"
+jupyter lab
+```
+
+The install brings PyTorch, which takes from 1 to 6 GB. Every lesson runs without a GPU. Next time,
+you need only the second line and the last. When your teacher sends a new `.whl` file, install it
+in the same way.
+
+In Colab, open a notebook, upload the `.whl` file, and run `%pip install "./{wheel}"` first.
+
+Write each answer in the cell that begins `# Exercise:`, and run the `check` cell below it.{hints}
+Save the notebook, and hand in the `.ipynb` file.
+"""
+
+
+def write_handout(course: Course, lessons: Sequence[Lesson], out: Path, hints: int) -> None:
+    if any(out.resolve() == folder.resolve() for folder in lesson_folders()):
+        raise WrongCall(f"{out} holds the course's own notebooks; name another folder")
+    if private := [
+        name for name in ("source", "solutions", "course.toml") if (out / name).exists()
+    ]:
+        raise WrongCall(f"{out} holds {private[0]}, which is not for students; name another folder")
+    # An earlier release's lessons are brought up to date too: one library serves them all.
+    earlier = [each for each in course.lessons.values() if (out / f"{each.name}.ipynb").exists()]
+    notebooks = {lesson.name: for_a_class(lesson) for lesson in (*earlier, *lessons)}
+    keep_work((out / f"{name}.ipynb", notebook) for name, notebook in notebooks.items())
+    wheel = wheel_with(course, notebooks, hints)
+    write_library(out, wheel, hints)
+    for name, notebook in notebooks.items():
+        write(out / f"{name}.ipynb", notebook)
+
+
+def for_a_class(lesson: Lesson) -> NotebookNode:
+    notebook = copy.deepcopy(lesson.learner)
+    notebook.cells = [c for c in notebook.cells if c.metadata.gradclinic.role != "model-answer"]
+    notebook.metadata.gradclinic.digest = digest(notebook.cells)
+    return notebook
+
+
+def wheel_with(course: Course, notebooks: dict[str, NotebookNode], hints: int) -> Wheel:
+    texts = {name: nbformat.writes(notebooks[name]) + "\n" for name in sorted(notebooks)}
+    return learners_wheel(course, texts, hints)
+
+
+def keep_work(notebooks: Iterable[tuple[Path, NotebookNode]]) -> None:
+    for path, notebook in notebooks:
+        if state_of(path, notebook) is State.WORKED_IN:
+            raise WrongCall(f"{path} has been worked in. Move it away, or name another folder")
+
+
+def write_library(folder: Path, wheel: Wheel, hints: int) -> None:
+    note = folder / NOTE
+    if note.exists() and not note.read_bytes().startswith(_HEADING.encode()):
+        raise WrongCall(f"{note} is not from a release. Move it away, or name another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / wheel.name).write_bytes(wheel.data)
+    for older in folder.glob(PATTERN):  # it may have the hints that this one leaves out
+        if older.name != wheel.name:
+            older.unlink()
+    advice = '\nIf you are stuck, run `hint("the-exercise-id")` in a new cell.' if hints else ""
+    note.write_text(_TEXT.format(heading=_HEADING, wheel=wheel.name, hints=advice), "utf-8")

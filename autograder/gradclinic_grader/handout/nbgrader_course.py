@@ -1,0 +1,70 @@
+"""Write a ready nbgrader course, for a teacher who uses nbgrader's own commands and exchange."""
+
+import subprocess
+import sys
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+
+from gradclinic.commands import WrongCall
+from gradclinic_grader.authoring.writing import write
+from gradclinic_grader.course import Course, Lesson
+from gradclinic_grader.grading.gradebook import create_gradebook
+from gradclinic_grader.handout.folder import (
+    NOTE,
+    for_a_class,
+    keep_work,
+    wheel_with,
+    write_library,
+)
+
+# One process for all the lessons, since each start of nbgrader takes seconds.
+_GENERATE = """
+import sys
+from nbgrader.apps import GenerateAssignmentApp
+for name in sys.argv[1:]:
+    app = GenerateAssignmentApp()
+    app.initialize([name, "--force", "--log-level=ERROR"])
+    app.start()
+"""
+
+
+def write_course(course: Course, lessons: Sequence[Lesson], out: Path, hints: int) -> None:
+    config = out / "nbgrader_config.py"
+    if (out / NOTE).exists():
+        raise WrongCall(f"{out} is a handout for students, and a course holds the solutions")
+    if config.exists() and b"HandOutStarters" not in config.read_bytes():
+        raise WrongCall(
+            f"{config} is another course's. Release into a new folder, and then copy its "
+            "source/ and its settings into yours"
+        )
+    sources = {name: out / "source" / name / f"{name}.ipynb" for name in course.lessons}
+    # An earlier release's lessons stay as they are, but the new library must serve them too.
+    served = [*lessons, *(course.lessons[name] for name, path in sources.items() if path.exists())]
+    keep_work((sources[lesson.name], lesson.solved) for lesson in lessons)
+    wheel = wheel_with(course, {lesson.name: for_a_class(lesson) for lesson in served}, hints)
+    for lesson in lessons:
+        # nbgrader hands out whatever lies beside an assignment's notebook.
+        write_library(sources[lesson.name].parent, wheel, hints)
+        write(sources[lesson.name], lesson.solved)
+    for name, source in course.checks.items():
+        (out / "checks").mkdir(exist_ok=True)
+        (out / "checks" / f"{name}.py").write_text(source, encoding="utf-8")
+    if not config.exists():
+        config.write_bytes((files(__package__) / "nbgrader_config.py.txt").read_bytes())
+    if not (out / "gradebook.db").exists():
+        create_gradebook(out / "gradebook.db")
+    _generate(out, [lesson.name for lesson in lessons])
+
+
+def _generate(out: Path, names: list[str]) -> None:
+    """nbgrader's own Generate writes release/, and enters the lessons in the gradebook."""
+    result = subprocess.run(
+        [sys.executable, "-c", _GENERATE, *names],
+        cwd=out,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
+    if result.returncode:
+        raise WrongCall(f"nbgrader could not generate the release:\n{result.stderr[-2000:]}")

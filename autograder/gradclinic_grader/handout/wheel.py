@@ -1,0 +1,117 @@
+"""The learner's library as a wheel, made from the installed package with no build tool."""
+
+import base64
+import hashlib
+import io
+import re
+import tomllib
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import gradclinic
+from gradclinic_grader.authoring.edition import mentions
+from gradclinic_grader.course import Course
+from gradclinic_grader.handout.hints import trimmed
+
+PATTERN = "gradclinic-*.post*-py3-none-any.whl"
+_PACKAGE = Path(gradclinic.__file__).resolve().parent
+
+
+@dataclass(frozen=True)
+class Wheel:
+    name: str
+    data: bytes
+
+
+def learners_wheel(course: Course, notebooks: Mapping[str, str], hints: int) -> Wheel:
+    """`notebooks` are the lessons handed out, by name, as the text of their files."""
+    files = dict(_library(course, set(notebooks), hints))
+    files |= {f"gradclinic/notebooks/{n}.ipynb": text.encode() for n, text in notebooks.items()}
+    # pip would skip a wheel with the version that it has, so each handout has its own. It is no
+    # local version, since a "+" in a file's name does not survive every upload.
+    content = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()
+    version = f"{gradclinic.__version__}.post{int(content[:7], 16)}"
+    info = f"gradclinic-{version}.dist-info"
+    files |= {f"{info}/{name}": text.encode() for name, text in _about(version).items()}
+    record = [f"{name},sha256={_checksum(data)},{len(data)}\n" for name, data in files.items()]
+    files[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as wheel:
+        for name, data in files.items():
+            entry = zipfile.ZipInfo(name)  # undated, so that a release can be repeated exactly
+            entry.external_attr = 0o100644 << 16
+            wheel.writestr(entry, data, zipfile.ZIP_DEFLATED)
+    return Wheel(f"gradclinic-{version}-py3-none-any.whl", packed.getvalue())
+
+
+def _library(course: Course, released: set[str], hints: int) -> Iterator[tuple[str, bytes]]:
+    """All of our checks, which are public anyway, so that earlier handouts go on working."""
+    exercises = {id for lesson in course.lessons.values() for id in lesson.points} - course.private
+    exercises |= {id for name in released for id in course.lessons[name].points}
+    for path in sorted(_PACKAGE.rglob("*")):
+        parts = path.relative_to(_PACKAGE).parts
+        is_clutter = any(part == "__pycache__" or part.startswith(".") for part in parts)
+        if is_clutter or parts[0] == "notebooks" or not path.is_file():
+            continue
+        name = "/".join(("gradclinic", *parts))
+        if parts[0] != "exercises":
+            yield name, path.read_bytes()
+        elif path.suffix == ".py":
+            yield name, trimmed(path.read_text(encoding="utf-8"), name, hints, exercises).encode()
+    for module in _private_modules(course, exercises):
+        source = trimmed(course.checks[module], f"checks/{module}.py", hints, exercises)
+        yield f"gradclinic/exercises/{module}.py", source.encode()
+
+
+def _private_modules(course: Course, exercises: set[str]) -> list[str]:
+    """Those with an exercise that is handed out, and what they import: next week's stay home."""
+    ids = course.private & exercises
+    needed = [name for name, text in course.checks.items() if any(mentions(text, i) for i in ids)]
+    for name in needed:
+        imports = " ".join(
+            re.findall(r"(?m)^\s*(?:from|import) (?:.*\([^)]*|.*)", course.checks[name])
+        )
+        needed += sorted(set(re.findall(r"\w+", imports)) & course.checks.keys() - set(needed))
+    return needed
+
+
+def _about(version: str) -> dict[str, str]:
+    python, requirements, licence = _project()
+    headers = [
+        "Metadata-Version: 2.1",
+        "Name: gradclinic",
+        f"Version: {version}",
+        "Summary: Autograd Clinic's library, as released to a class",
+        "License: MIT",
+        f"Requires-Python: {python}",
+        "Provides-Extra: lab",
+        *(f"Requires-Dist: {requirement}" for requirement in requirements),
+    ]
+    return {
+        "METADATA": "\n".join(headers) + "\n",
+        "WHEEL": "Wheel-Version: 1.0\nGenerator: gradclinic-grader\n"
+        "Root-Is-Purelib: true\nTag: py3-none-any\n",
+        "entry_points.txt": "[console_scripts]\ngradclinic = gradclinic.commands:main\n",
+        "LICENSE": licence,
+    }
+
+
+def _project() -> tuple[str, list[str], str]:
+    """The Pythons, the requirements and the licence. In a checkout, pip's record may be stale."""
+    root = _PACKAGE.parents[1]
+    if _PACKAGE.parent.name == "utils" and (root / "pyproject.toml").is_file():
+        project = tomllib.loads((root / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+        lab = [f'{each}; extra == "lab"' for each in project["optional-dependencies"]["lab"]]
+        licence = (root / "LICENSE").read_text(encoding="utf-8")
+        return project["requires-python"], project["dependencies"] + lab, licence
+    installed = metadata.distribution("gradclinic")
+    wanted = [r for r in installed.requires or () if not re.search(r"extra == .(?!lab\b)", r)]
+    licence = installed.read_text("licenses/LICENSE") or "MIT"
+    return installed.metadata["Requires-Python"], wanted, licence
+
+
+def _checksum(data: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
