@@ -1,6 +1,10 @@
 """What a diagnosis finds, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gradclinic.graph.structure import Graph
 
 
 @dataclass(frozen=True)
@@ -29,3 +33,5 @@ class Finding:
     related: tuple[Related, ...] = ()
     explains_error: bool = False
     """Whether this is the cause of the error that ended the program."""
+    graph: "Graph | None" = field(default=None, compare=False, repr=False)
+    """The faulty part of the backward graph, for `gradclinic.graph.draw_faults`."""

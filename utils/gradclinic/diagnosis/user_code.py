@@ -11,7 +11,7 @@ import sysconfig
 import traceback
 from functools import cache
 from pathlib import Path
-from types import FrameType
+from types import FrameType, FunctionType
 
 import torch
 
@@ -87,3 +87,10 @@ def error_places(error: BaseException) -> list[Place]:
     """Every line of the user's in an error's traceback, innermost first."""
     steps = traceback.walk_tb(error.__traceback__)
     return [Place(f.f_code.co_filename, line) for f, line in steps if is_user_frame(f)][::-1]
+
+
+def is_user_class(kind: type) -> bool:
+    """Whether the user wrote a class, judged by its methods: a cell's class has no file."""
+    methods = (getattr(value, "__func__", value) for value in vars(kind).values())
+    codes = (method.__code__ for method in methods if isinstance(method, FunctionType))
+    return any(is_user_file(code.co_filename) for code in codes)

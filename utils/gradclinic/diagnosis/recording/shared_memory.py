@@ -1,0 +1,140 @@
+"""Notice writes that NumPy makes to a tensor's memory. Torch never hears of them.
+
+The only way to see one is to compare the bytes, and the only way to know its line is to compare
+them after each of the user's lines. That is slow, so each site gets it for its first few steps.
+"""
+
+import ctypes
+import sys
+import weakref
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradclinic.diagnosis.recording import torch_internals as internals
+from gradclinic.diagnosis.recording.clock import Clock
+from gradclinic.diagnosis.recording.sites import Site
+from gradclinic.diagnosis.recording.writes import Route, Write, Writes, span_of
+from gradclinic.diagnosis.user_code import is_user_frame, user_place
+
+_LARGEST_SAMPLE = 1 << 16
+_MOST_REGIONS = 16
+_LOOKS_AN_ERA = 20_000
+
+
+@dataclass
+class _Region:
+    storage: weakref.ref[torch.UntypedStorage]
+    span: tuple[int, int]
+    site: Site
+    era: int
+    sample: bytes = b""
+
+    def read(self) -> bytes | None:
+        """All its bytes, or some from all over a large region. None once it is gone."""
+        storage = self.storage()
+        start, end = self.span
+        if storage is None or storage.nbytes() < end:
+            return None
+        address, size = storage.data_ptr() + start, end - start
+        if size <= _LARGEST_SAMPLE:
+            return ctypes.string_at(address, size)
+        # An odd stride visits every byte position of a number.
+        stride = (size // _LARGEST_SAMPLE * 16) | 1
+        window = (ctypes.c_uint8 * size).from_address(address)
+        return np.frombuffer(window, np.uint8)[::stride].tobytes()
+
+
+class SharedMemory:
+    def __init__(self, writes: Writes, clock: Clock) -> None:
+        self._writes, self._clock = writes, clock
+        self.regions: dict[tuple[int, int, int], _Region] = {}
+        self.was_written = False
+        self._tracer = self._trace
+        self._line: Site | None = None
+        """The user's line that has run since the last look; None when lines are not followed."""
+        self._looks_left = _LOOKS_AN_ERA
+
+    def watch(self, tensor: torch.Tensor, site: Site, frame: FrameType) -> None:
+        """Watch a tensor that a graph may have saved, if its memory is on loan."""
+        storage = internals.storage(tensor)
+        # Torch cannot resize memory that it shares with NumPy, whichever of them owns it.
+        if storage is None or storage.resizable() or not tensor.is_cpu or storage.is_shared():
+            return
+        span = span_of(tensor)
+        key = (id(storage), *span)
+        region = self.regions.get(key)
+        if region is not None and region.storage() is storage:
+            region.era = self._clock.era
+        elif span[0] < span[1] and len(self.regions) < _MOST_REGIONS:
+            region = _Region(weakref.ref(storage), span, site, self._clock.era)
+            region.sample = region.read() or b""
+            self.regions[key] = region
+            self._follow_lines(frame)
+
+    def look(self) -> None:
+        """Record a write for each region that has changed since the last look."""
+        for key, region in list(self.regions.items()):
+            storage, sample = region.storage(), region.read()
+            if storage is None or sample is None:
+                del self.regions[key]
+            elif sample != region.sample:
+                memory = self._writes.memory_of(storage)
+                site = self._line or memory.read_at or region.site
+                write = Write(site, self._clock.tick(), Route.NUMPY, span=region.span)
+                if len(sample) == region.span[1] - region.span[0]:
+                    old = torch.frombuffer(bytearray(region.sample), dtype=torch.uint8)
+                    self._writes.keep(write, old)
+                memory.writes.append(write)
+                region.sample = sample
+                self.was_written = True
+
+    def start_era(self) -> None:
+        self.look()
+        self._looks_left = _LOOKS_AN_ERA
+        self.regions = {k: r for k, r in self.regions.items() if self._clock.era - r.era < 3}
+        if not self.regions:
+            self.stop_following()
+
+    def stop_following(self) -> None:
+        self._line = None
+        if sys.gettrace() is self._tracer:
+            sys.settrace(None)
+            for frame in _stack(sys._getframe()):
+                if frame.f_trace is self._tracer:
+                    frame.f_trace = None
+
+    def _follow_lines(self, frame: FrameType) -> None:
+        # A debugger or a coverage tool that is tracing already keeps its place.
+        if sys.gettrace() is None and self._looks_left > 0:
+            self._note_line(frame)
+            for each in filter(is_user_frame, _stack(frame)):
+                each.f_trace = self._tracer
+            sys.settrace(self._tracer)
+
+    def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
+        if self._line is None or (event == "call" and not is_user_frame(frame)):
+            return None
+        with internals.unobserved():
+            self.look()
+        self._note_line(frame.f_back if event == "return" else frame)
+        self._looks_left -= len(self.regions)
+        if self._looks_left <= 0 or not self.regions:
+            self.stop_following()
+            return None
+        return self._tracer
+
+    def _note_line(self, frame: FrameType | None) -> None:
+        place = user_place(frame) if frame else None
+        self._line = Site("a line", (place,) if place else (), is_direct=True)
+
+
+def _stack(frame: FrameType | None) -> list[FrameType]:
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames

@@ -1,0 +1,123 @@
+"""Record one torch call that writes in place: look before it runs, and file it after."""
+
+from types import FrameType
+from typing import Any
+
+import torch
+
+from gradclinic.diagnosis.recording import operations, results
+from gradclinic.diagnosis.recording import torch_internals as internals
+from gradclinic.diagnosis.recording.record import Record
+from gradclinic.diagnosis.recording.writes import (
+    LARGEST_COPY,
+    Memory,
+    Route,
+    Write,
+    bytes_in,
+    span_of,
+)
+from gradclinic.graph.torch_internals import base_of
+
+Tensor = torch.Tensor
+_CLEARING = ("zero_", "fill_", "copy_", "__setitem__", "_foreach_zero_")
+
+
+def targets_of(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[list[Tensor], Route]:
+    """The tensors that a call writes to."""
+    if kwargs.get("out") is not None:
+        return operations.tensors_in([kwargs["out"]]), Route.IN_PLACE
+    if name.startswith("embedding"):
+        weights = list(args[1:2]) if kwargs.get("max_norm") is not None else []
+        return weights, Route.MAX_NORM
+    if name in ("batch_norm", "instance_norm"):
+        if not (kwargs.get("training") or kwargs.get("use_input_stats")):
+            return [], Route.STATISTICS
+        named = kwargs.get("running_mean"), kwargs.get("running_var")
+        return operations.tensors_in([*args[1:3], *named]), Route.STATISTICS
+    return operations.tensors_in([args[0] if args else kwargs.get("tensor")]), Route.IN_PLACE
+
+
+class Writing:
+    """The write to one tensor, while it is under way."""
+
+    def __init__(
+        self, record: Record, name: str, target: Tensor, route: Route, frame: FrameType
+    ) -> None:
+        self._record, self._target, self._frame = record, target, frame
+        self._site = site = record.sites.at(frame, name)
+        self._memory = memory = record.writes.memory(target)
+        self._version = internals.version(target)
+        if record.running_step is not None and record.running_backward is None:
+            if memory.leaf is not None and memory.leaf.is_held:
+                site, route = record.running_step, Route.STEP
+        elif route is Route.IN_PLACE and memory.is_exposed:
+            route = Route.DATA
+        self._write = write = Write(site, 0, route, target=id(target))
+        is_dense = internals.storage(target) is not None and not target.is_meta
+        if is_dense and memory.is_exposed:
+            write.span = span_of(target)
+            if write.span[1] - write.span[0] <= LARGEST_COPY:
+                record.writes.keep(write, bytes_in(target, write.span))
+
+        self._calls, self._old_values = [], None
+        if is_dense and record.module_calls.is_on and route in (Route.IN_PLACE, Route.DATA):
+            if name not in operations.OVERWRITES:
+                self._calls = record.module_calls.given(target)
+            if self._calls or self._is_functional_call():
+                self._old_values = target.detach().clone()
+
+    def finish(self, args: Any, inputs: list[Tensor], *, is_setting: bool) -> None:
+        record, target, write = self._record, self._target, self._write
+        write.version = internals.version(target)
+        if write.route is Route.IN_PLACE and write.version == self._version:
+            return  # such as dropout in evaluation mode
+        write.tick = record.clock.tick()
+        if is_setting:
+            name = "max_norm" if write.route is Route.MAX_NORM else "inplace"
+            write.setting = record.modules.setting_behind(self._frame, name)
+        self._memory.writes.append(write)
+        if self._memory.is_exposed or write.route is Route.STATISTICS:
+            # Updates between steps are frequent, and harm no graph unless one was carried over.
+            record.wants_walk |= record.clock.is_mid_step and self._memory.is_exposed
+        note_owner(record, self._memory, write)
+        if self._old_values is not None and not torch.equal(self._old_values, target):
+            self._note_changed_input()
+        if write.route in (Route.IN_PLACE, Route.DATA):
+            self._note_new_history(args, inputs)
+
+    def _is_functional_call(self) -> bool:
+        """As in `F.relu(x, inplace=True)`: it reads like a module, and misleads like one."""
+        return not self._site.operation.endswith("_") and self._site.is_direct
+
+    def _note_changed_input(self) -> None:
+        calls, target = self._record.module_calls, self._target
+        calls.wrote(target, self._calls, self._write)
+        if self._is_functional_call():
+            calls.returned(target, target, self._write, self._frame, self._site.operation)
+
+    def _note_new_history(self, args: Any, inputs: list[Tensor]) -> None:
+        record, target, site = self._record, self._target, self._site
+        base = base_of(target)
+        if torch.is_grad_enabled() and base.grad_fn is not None:
+            label = results.label_node(record, base.grad_fn, site, args, inputs, self._frame)
+            if base is not target:
+                label.hidden = tuple(map(record.writes.memory, inputs))
+                target.grad_fn.metadata[record.key] = label  # type: ignore[union-attr]
+        elif not base.requires_grad and len(inputs) < 8:
+            if site.operation in operations.OVERWRITES and base is target:
+                inputs = inputs[1:]
+            results.note_no_graph(record, site.operation, args, inputs, [target, base], self._frame)
+
+
+def note_owner(record: Record, memory: Memory, write: Write) -> None:
+    """A write to a leaf may be its update, and a write to a gradient may be its clearing."""
+    if memory.leaf is not None:
+        if write.route is Route.STEP:
+            write.is_update = True
+        elif write.route is not Route.MAX_NORM:
+            write.is_update = record.leaves.written(memory.leaf, write.site)
+    if memory.gradient_of is not None:
+        # Scaling a gradient by hand, as a home-made momentum does, shows that it is looked after.
+        is_scaled = write.site.operation == "mul_" and write.site.is_direct
+        if write.site.operation in _CLEARING or is_scaled:
+            memory.gradient_of.was_cleared = True

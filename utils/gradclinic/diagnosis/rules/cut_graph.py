@@ -1,0 +1,55 @@
+"""An optimiser's parameter shapes the loss, but a cut keeps every gradient from it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from gradclinic.diagnosis.findings import Finding
+from gradclinic.diagnosis.recording.cuts import Cut, How
+from gradclinic.diagnosis.recording.leaves import Holder, Leaf
+from gradclinic.diagnosis.recording.record import Record
+from gradclinic.diagnosis.rule import Rule, names, related
+from gradclinic.diagnosis.wording.cuts import cut_finding
+
+
+class CutGraph(Rule):
+    rank = 30
+
+    def __init__(self, record: Record) -> None:
+        super().__init__(record)
+        self._blamed: dict[Leaf, tuple[Cut, Holder]] = {}
+
+    def on_step(self, holder: Holder) -> None:
+        hungry = [leaf for leaf in holder.leaves if leaf.hungry_steps]
+        for leaf in hungry:
+            cuts = [cut for cut in self.record.cuts.all.values() if cut.lost & leaf.bit]
+            if cuts:
+                self.record.name_leaves()
+                # A GAN detaches its fakes rightly for the critic's loss. So look to the loss
+                # that came just before this optimiser's step.
+                cut = max(cuts, key=lambda c: (c.backward_tick, c.how is not How.NO_DERIVATIVE))
+                self._blamed[leaf] = cut, holder
+
+    def findings(self) -> Iterable[Finding]:
+        victims: dict[tuple[Cut, Holder], list[Leaf]] = defaultdict(list)
+        for leaf, (cut, holder) in list(self._blamed.items()):
+            if _should_learn(leaf, cut, holder):
+                victims[cut, holder].append(leaf)
+        for (cut, holder), leaves in victims.items():
+            is_rebinding = all(leaf.was_fed for leaf in leaves)
+            gets = "gets" if len(leaves) == 1 else "get"
+            effect = f"{names(leaves)} {gets} no {'more gradients' if is_rebinding else 'gradient'}"
+            lines = related(
+                (cut.backward, "ran backward, which stopped at the cut"),
+                (holder.made_at, "made the optimiser that expects a gradient"),
+            )
+            yield cut_finding(cut, effect, *lines, is_rebinding=is_rebinding)
+
+
+def _should_learn(leaf: Leaf, cut: Cut, holder: Holder) -> bool:
+    if leaf.was_fed:  # a cut that begins later is a schedule, unless a copy took the leaf's place
+        return leaf.hungry_steps >= 2 and bool(cut.reborn & leaf.bit) and not leaf.is_parameter
+    # A teacher may share an optimiser with its student, through `model.parameters()`. It then
+    # follows the student by a moving average, or it is in evaluation mode while the student is not.
+    is_resting = leaf.home is not None and not leaf.home.is_training
+    has_student = any(o.was_fed and o.home and o.home.is_training for o in holder.leaves)
+    return not (leaf.moved_by_hand or (is_resting and has_student))

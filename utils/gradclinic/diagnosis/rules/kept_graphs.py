@@ -1,0 +1,112 @@
+"""A running total, or a list, keeps alive the graph of every step, and no backward needs them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from gradclinic.diagnosis import syntax
+from gradclinic.diagnosis.findings import Finding, Place
+from gradclinic.diagnosis.recording.graphs import Backward, Walk
+from gradclinic.diagnosis.recording.record import Record
+from gradclinic.diagnosis.recording.sites import PILE, Site
+from gradclinic.diagnosis.rule import Rule, related
+from gradclinic.graph.torch_internals import output_shapes
+
+_NEVER = 1 << 62
+
+
+@dataclass(frozen=True)
+class _Glimpse:
+    count: int
+    leaves: frozenset[int]
+    size: int
+
+
+@dataclass(frozen=True)
+class _Pile:
+    middle: int
+    """When its middle member was made. A backward pass that goes back so far has a use for it."""
+    is_chained: bool
+    is_training: bool
+
+
+class KeptGraphs(Rule):
+    rank = 60
+
+    def __init__(self, record: Record) -> None:
+        super().__init__(record)
+        self._glimpses: dict[Site, _Glimpse] = {}
+        self._piles: dict[Site, _Pile] = {}
+
+    def on_pile(self, site: Site, node: Any) -> None:
+        labels = [label for reference in site.recent if (label := reference()) is not None]
+        if len(labels) < PILE:
+            site.next_look = site.count + PILE // 2
+            return
+        with Walk([node], self.record.key) as walk:
+            is_chained = sum(label.site is site for label in set(walk.labels())) >= PILE
+            glimpse = _Glimpse(site.count, frozenset(map(id, walk.leaves())), len(walk.steps))
+        is_training = labels[-1].era - labels[0].era >= PILE // 2
+        if not is_training:
+            # With no backward passes to count steps by, compare two results in a row. The layers
+            # of a deep model differ in their leaves, and a recurrence is a chain of non-scalars.
+            last = self._glimpses.pop(site, None)
+            if last is None:
+                self._glimpses[site] = glimpse
+                return
+            is_total = is_chained and _is_scalar(node)
+            if last.leaves != glimpse.leaves or not (is_total or last.size == glimpse.size):
+                site.next_look = 4 * site.count
+                return
+        self._piles[site] = _Pile(labels[PILE // 2].tick, is_chained, is_training)
+        site.next_look = _NEVER
+        self.record.wants_walk = True
+
+    def on_backward(self, backward: Backward, walk: Walk) -> None:
+        if self._piles:
+            for label in walk.labels():
+                pile = self._piles.get(label.site)
+                if pile is not None and label.tick <= pile.middle:
+                    del self._piles[label.site]
+
+    def findings(self) -> Iterable[Finding]:
+        record = self.record
+        for is_training in (True, False):
+            # A program that stopped early may have been about to run backward.
+            if not is_training and (record.has_failed or not record.has_ended):
+                continue
+            piles = [(s, p) for s, p in self._piles.items() if p.is_training == is_training]
+            if piles:
+                # All the lines of a step pile up together. The last is the one that is kept.
+                site, pile = piles[-1]
+                if finding := _finding(site, pile):
+                    yield finding
+
+
+def _is_scalar(node: Any) -> bool:
+    return all(shape is not None and all(n == 1 for n in shape) for shape in output_shapes(node))
+
+
+def _finding(site: Site, pile: _Pile) -> Finding | None:
+    place: Place | None = site.place
+    if not pile.is_chained:
+        place = next(filter(None, map(syntax.keeper_of, site.places)), place)
+    if place is None:
+        return None
+    what = "This running value" if pile.is_chained else "What is stored here"
+    cost = (
+        "Memory rises with every step."
+        if pile.is_training
+        else "No backward pass frees them, so each also holds all its activations."
+    )
+    return Finding(
+        "growing-graph",
+        place,
+        f"{what} keeps the graph of every step alive.",
+        f"A tensor holds its whole history. At least {PILE} graphs were alive at once, and none "
+        f"was needed again. {cost}",
+        "Keep only the value: `.item()` or `.detach()`. Run evaluation under `torch.no_grad()`.",
+        "`del loss` and `torch.cuda.empty_cache()` free nothing while this still holds the graphs.",
+        "01_computation_graphs",
+        related((site.place if site.place != place else None, "made the tensor that is kept")),
+    )

@@ -1,0 +1,38 @@
+"""An optimiser goes on stepping parameters that the model no longer uses."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from gradclinic.diagnosis.findings import Finding
+from gradclinic.diagnosis.recording.leaves import Leaf, Replacement
+from gradclinic.diagnosis.rule import Rule, related
+
+
+class ReplacedParameter(Rule):
+    rank = 28
+
+    def findings(self) -> Iterable[Finding]:
+        for holder in list(self.record.leaves.holders.values()):
+            orphans: dict[Replacement, list[Leaf]] = defaultdict(list)
+            for leaf in holder.leaves:
+                if leaf.replaced_by and leaf.hungry_steps:
+                    orphans[leaf.replaced_by].append(leaf)
+            for replacement, leaves in orphans.items():
+                place = replacement.site.place
+                if place and replacement.heir_gets_gradients and not replacement.heir_is_held:
+                    count = "a parameter" if len(leaves) == 1 else f"{len(leaves)} parameters"
+                    yield Finding(
+                        "replaced-tensor",
+                        place,
+                        f"This replaces {count} that an optimiser already holds.",
+                        "An optimiser holds the tensors, not their names. It goes on stepping the "
+                        "old ones, while the new ones get gradients and never move.",
+                        "Make the optimiser after this line. To change only the values, copy "
+                        "them in: `with torch.no_grad(): weight.copy_(new)`.",
+                        "A new optimiser at every step makes them move, but forgets its momentum.",
+                        "09_silent_bugs",
+                        related(
+                            (holder.made_at, "made the optimiser, with the old parameters"),
+                            (holder.last_step and holder.last_step.site, "stepped the old ones"),
+                        ),
+                    )

@@ -1,0 +1,133 @@
+"""The words for each way in which a gradient can stop."""
+
+from typing import NamedTuple
+
+from gradclinic.diagnosis.findings import Finding, Related
+from gradclinic.diagnosis.recording.cuts import Cut, How
+from gradclinic.diagnosis.rule import related
+
+_NEW_LEAF = (
+    "`loss.requires_grad_(True)` makes a new leaf with no history: backward then runs, and "
+    "trains nothing."
+)
+
+
+class _Words(NamedTuple):
+    cause: str
+    why: str
+    fix: str
+    false_fix: str = _NEW_LEAF
+    lesson: str = "02_detach"
+    kind: str = "cut-graph"
+
+
+_WORDS = {
+    How.DETACH: _Words(
+        "`.{operation}` cuts the graph",
+        "The result has the same values but no history, so backward stops there.",
+        "Use the tensor itself on the way to the loss, and detach only what you log or store.",
+    ),
+    How.NUMBER: _Words(
+        "the tensor becomes a Python number",
+        "A Python number has no history. To autograd it is a constant, whatever is made of it.",
+        "Keep the tensor itself in the loss, and call `.item()` only for logging.",
+    ),
+    How.REWRAP: _Words(
+        "`{operation}(...)` makes a new tensor with no history",
+        "It takes only the values, so backward stops at the new tensor.",
+        "Use the tensor as it is; to join several, use `torch.stack` or `torch.cat`.",
+    ),
+    How.NO_DERIVATIVE: _Words(
+        "`{operation}` has no derivative",
+        "A choice, a comparison, a sample or a cast to integers does not change smoothly with "
+        "its input, so torch records no history for it.",
+        "Compute the loss from the values before this step, or use a smooth stand-in: `softmax` "
+        "for `argmax`, `sigmoid` for a threshold, `rsample` for `sample`.",
+        lesson="07_out_arguments",
+    ),
+    How.NO_GRAD: _Words(
+        "gradients are switched off",
+        "While gradients are off, torch builds no graph, so nothing computed there can learn.",
+        "Compute what should learn with gradients on. If it is meant to stay fixed, freeze it "
+        "with `requires_grad_(False)`.",
+    ),
+    How.INFERENCE: _Words(
+        "inference mode is switched on",
+        "A tensor made in inference mode has no history, and cannot even be saved for backward.",
+        "Compute what should learn outside inference mode. For fixed inputs to training, use "
+        "`torch.no_grad()` instead.",
+    ),
+    How.CHECKPOINT: _Words(
+        "reentrant checkpointing gets no input that requires grad",
+        "It builds its graph again during backward, and backward comes only if an input needs "
+        "a gradient. The parameters inside do not count.",
+        "Pass `use_reentrant=False`.",
+        "Silencing the warning about inputs that do not require grad leaves the block untrained.",
+        "09_silent_bugs",
+    ),
+    How.FUNCTION: _Words(
+        "the custom Function {operation} passes no gradient on",
+        "Its forward builds no graph. Only a tensor that is passed to `apply`, and for which "
+        "`backward` returns a gradient, can get one.",
+        "Pass each trainable tensor to `apply`, and return its gradient from `backward`.",
+        lesson="07_out_arguments",
+    ),
+    How.REBINDING: _Words(
+        "a new tensor takes the trainable one's place",
+        "An assignment binds the name to a new tensor. The leaf that you made, and that any "
+        "optimiser holds, is no longer in the computation.",
+        "Change the leaf in place, inside `torch.no_grad()`: `x -= step`, `x.clamp_(...)` or "
+        "`x.copy_(...)`.",
+        "`requires_grad_()` on the new tensor gives it a gradient, but no optimiser knows of it.",
+        "06_input_optimization",
+        "replaced-tensor",
+    ),
+    How.FIRST_ORDER: _Words(
+        "`autograd.grad` returns gradients that have no graph",
+        "A gradient can be differentiated only if its own computation was recorded.",
+        "Pass `create_graph=True`.",
+        "`retain_graph=True` keeps the old graph, but records no new one.",
+        "01_computation_graphs",
+    ),
+    How.FROZEN: _Words(
+        "the parameters are frozen",
+        "Torch builds a graph only from tensors that require grad, and the loss has none left.",
+        "Leave trainable, or unfreeze with `requires_grad_(True)`, whatever this loss should train.",
+    ),
+    How.NEVER_TRAINABLE: _Words(
+        "the optimiser is given a tensor that does not require grad",
+        "An optimiser only applies gradients. It does not ask torch to compute them.",
+        "Call `.requires_grad_()` on the tensor before the first forward pass.",
+        lesson="06_input_optimization",
+    ),
+}
+
+
+def role_of(cut: Cut) -> str:
+    return f"the gradient stops here: {_cause(cut, cut.how)}"
+
+
+def cut_finding(cut: Cut, effect: str, *lines: Related, is_rebinding: bool = False) -> Finding:
+    how = How.REBINDING if is_rebinding else cut.how
+    words = _WORDS[how]
+    place = cut.inside if is_rebinding and cut.inside else cut.place
+    inside = cut.inside if cut.inside != place else None
+    return Finding(
+        words.kind,
+        place,
+        f"Here {_cause(cut, how)}, so {effect}.",
+        words.why,
+        words.fix,
+        words.false_fix,
+        words.lesson,
+        (*related((inside, "ran with no graph")), *lines),
+    )
+
+
+def _cause(cut: Cut, how: How) -> str:
+    operation = cut.operation.strip("_")
+    if how is How.DETACH:
+        operation = cut.operation if operation == "data" else f"{cut.operation}()"
+    elif how is How.REWRAP and operation.islower() and operation != "new_tensor":
+        operation = f"torch.{operation}"
+    return _WORDS[how].cause.format(operation=operation)

@@ -1,0 +1,69 @@
+"""The words for each way in which one graph comes to be used twice."""
+
+from gradclinic.diagnosis.findings import Finding
+from gradclinic.diagnosis.recording.graphs import Backward
+from gradclinic.diagnosis.reuse import Joint, Reuse
+from gradclinic.diagnosis.rule import picture, related
+
+_RETAIN = (
+    "`retain_graph=True` only puts the error off: the old graph stays in memory, and the "
+    "weights that it saved are overwritten by the next step."
+)
+_WORDS = {
+    Reuse.CARRIED: (
+        "A tensor is carried into the next step with its graph still attached.",
+        "Detach it where it crosses from one step to the next: `state = state.detach()`.",
+        _RETAIN,
+        "02_detach",
+    ),
+    Reuse.HOISTED: (
+        "This is computed once, with a graph, and every step runs backward through it.",
+        "If it should learn, compute it inside the loop. If not, compute it under "
+        "`torch.no_grad()`, or detach it.",
+        _RETAIN,
+        "01_computation_graphs",
+    ),
+    Reuse.SECOND_LOSS: (
+        "This backward pass frees a graph that a later one needs.",
+        "Add the losses and call backward once, or pass `retain_graph=True` here. If one loss "
+        "should not train the shared part, detach its input.",
+        "`retain_graph=True` on the later call comes too late.",
+        "01_computation_graphs",
+    ),
+    Reuse.UNDETACHED: (
+        "This loss runs back into a network that it does not train, and frees the graph that "
+        "the next loss needs.",
+        "Detach that network's output here, as in `critic(fake.detach())`.",
+        "`retain_graph=True` removes the error, but this loss still puts gradients on the other "
+        "network.",
+        "02_detach",
+    ),
+}
+
+
+def reused(joint: Joint, backward: Backward, kind: str, why: str) -> Finding | None:
+    if joint.place is None or joint.old.label is None:
+        return None
+    message, fix, false_fix, lesson = _WORDS[joint.reuse]
+    user = joint.new.label.site if joint.new and joint.new.label else None
+    made, used = (
+        joint.old.label.site.seen_from(backward.site),
+        user and user.seen_from(backward.site),
+    )
+    lines = [(made, "built the old part of the graph"), (used, "built on it")]
+    if joint.earlier.site.place == backward.site.place:
+        lines.append((backward.site.place, "ran backward through it, and then again"))
+    else:
+        lines.append((joint.earlier.site.place, "ran backward through it first"))
+        lines.append((backward.site.place, "ran backward through it again"))
+    return Finding(
+        kind,
+        joint.place,
+        message,
+        why,
+        fix,
+        false_fix,
+        lesson,
+        related(*(line for line in lines if line[0] != joint.place)),
+        graph=picture(joint.old, "an earlier backward pass has run through here"),
+    )

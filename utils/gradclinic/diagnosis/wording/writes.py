@@ -1,0 +1,115 @@
+"""The words for each way in which a saved tensor can be overwritten."""
+
+from typing import NamedTuple
+
+from gradclinic.diagnosis.findings import Finding
+from gradclinic.diagnosis.recording.sites import Site
+from gradclinic.diagnosis.recording.writes import Route, Write
+from gradclinic.diagnosis.rule import related
+from gradclinic.graph.structure import Graph
+
+KIND = "overwritten-saved-tensor"
+_DATA = "Writing through `.data` removes the error, and the gradient is then silently wrong."
+_DETACH = "`detach()` shares the memory, so it does not protect the saved values."
+_AFTER_BACKWARD = "Compute a new tensor instead, or move the write to after the backward pass."
+_STEP_FIX = (
+    "Run every backward pass that needs the old weights before the step, or compute the later "
+    "loss again after it."
+)
+_STEP_FALSE_FIX = "`retain_graph=True` keeps the graph, but not the weights' old values."
+
+
+class _Words(NamedTuple):
+    writer: str
+    fix: str
+    false_fix: str
+
+
+_WORDS = {
+    Route.IN_PLACE: _Words(
+        "{operation}",
+        "Compute a new tensor instead (`x = x + y` for `x += y`, `masked_fill` for "
+        "`masked_fill_`), or `clone()` the tensor before it is saved or written to.",
+        _DATA,
+    ),
+    Route.DATA: _Words("A write through `.data`", _AFTER_BACKWARD, _DETACH),
+    Route.NEW_DATA: _Words("An assignment to `.data`", _AFTER_BACKWARD, _DETACH),
+    Route.NUMPY: _Words(
+        "A write to a NumPy array that shares its memory",
+        "Give torch and NumPy a copy each: `torch.tensor(array)`, or `tensor.numpy().copy()`.",
+        "`torch.as_tensor`, `.float()` and `.detach()` all go on sharing the memory.",
+    ),
+    Route.STEP: _Words("An update of the weights", _STEP_FIX, _STEP_FALSE_FIX),
+    Route.FUSED_STEP: _Words(
+        "A fused optimiser's step",
+        _STEP_FIX,
+        "`fused=False` only brings torch's error back. The order is what is wrong.",
+    ),
+    Route.ACCUMULATION: _Words(
+        "The next backward pass, adding to the `.grad` that is read here,",
+        "Use a copy of the gradient: `x.grad.clone()`.",
+        _DETACH,
+    ),
+    Route.STATISTICS: _Words(
+        "A normalisation layer, updating its running statistics,",
+        "Run the backward pass before the layer is next called in training mode.",
+        "`torch.no_grad()` does not stop the update. Only `eval()` does.",
+    ),
+    Route.MAX_NORM: _Words(
+        "An embedding with `max_norm`, rescaling its weight on each call,",
+        "Use `weight.clone()` in the earlier line, or look up the embeddings first.",
+        _DETACH,
+    ),
+    Route.BROADCAST: _Words(
+        "DDP, copying rank 0's buffers before each forward pass,",
+        "Join the inputs into one forward pass, or give DDP `broadcast_buffers=False`.",
+        "Calling `ddp.module(x)` hides the error, and may leave gradients unaveraged.",
+    ),
+}
+
+
+def operation_in_words(write: Write) -> str:
+    if write.setting is not None:
+        return f"{write.setting.module}(inplace=True)"
+    name = write.site.operation
+    return "An assignment to part of a tensor" if name == "__setitem__" else f"In-place `{name}`"
+
+
+def overwritten(
+    write: Write, saver: Site, backward: Site, *, is_silent: bool, graph: Graph | None
+) -> Finding | None:
+    route = write.route
+    if route is Route.DATA and not is_silent:
+        route = Route.IN_PLACE  # this write raised the version, so it was not the one through .data
+    if write.is_update and route is Route.IN_PLACE:
+        route = Route.STEP
+    words = _WORDS[route]
+    place, fix = write.site.place, words.fix
+    lines = [(saver.place, "saved it for backward"), (backward.place, "ran backward")]
+    if write.is_update:  # a home-made optimiser is right, and the moment of its call is wrong
+        place = write.site.seen_from(backward)
+    elif write.setting and write.setting.place and route is Route.MAX_NORM:
+        lines.append((write.setting.place, "set max_norm"))
+    elif write.setting and write.setting.place:
+        place, fix = write.setting.place, "Make this module with `inplace=False`."
+        lines.insert(1, (write.site.place, "called the module, which overwrote it"))
+    if place is None:
+        return None
+    writer = words.writer.format(operation=operation_in_words(write))
+    why = "Backward needs the values from the forward pass, and they are gone."
+    if is_silent:
+        why = (
+            "Torch's version check does not see this write. Backward uses the new values in "
+            "place of the old, so the gradient is wrong, with no error."
+        )
+    return Finding(
+        KIND,
+        place,
+        f"{writer} overwrites a tensor that `{saver.operation.strip('_')}` saved for backward.",
+        why,
+        fix,
+        words.false_fix,
+        "09_silent_bugs" if is_silent and route is not Route.DATA else "03_inplace_versions",
+        related(*lines),
+        graph=graph,
+    )
