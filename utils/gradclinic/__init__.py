@@ -50,3 +50,8 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext gradclinic` adds the cell magic `%%diagnose`."""
+    import_module("gradclinic.diagnosis.magic").register_magic(shell)

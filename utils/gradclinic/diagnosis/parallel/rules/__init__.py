@@ -1,0 +1,1 @@
+"""One rule a file. Each reads plain records, and returns findings."""

@@ -1,0 +1,231 @@
+"""Show findings as a compiler shows errors: in a terminal, in a notebook, or as JSON."""
+
+import base64
+import html
+import itertools
+import linecache
+import os
+import re
+import sys
+import textwrap
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+from gradclinic import showing
+from gradclinic.diagnosis.findings import Finding, Place
+from gradclinic.diagnosis.merging import Result
+
+_WIDTH = 96
+_CELL = re.compile(r"<ipython-input-(\d+)-|ipykernel_\d+[/\\]|ipython-input-")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_RED, _BLUE, _BOLD = "1;31", "1;34", "1"
+
+
+@dataclass(frozen=True)
+class _Line:
+    number: int
+    source: str
+    role: str
+    to_change: bool
+
+
+def show(result: Result, *, failed: bool = False, stream: TextIO | None = None) -> None:
+    if stream is None and showing.in_notebook():
+        showing.show(as_text(result, failed=failed), as_html(result, failed=failed))
+        return
+    stream = stream or sys.stdout
+    coloured = stream.isatty() and not os.environ.get("NO_COLOR") and sys.platform != "win32"
+    text = as_text(result, failed=failed, coloured=coloured)
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def as_json(result: Result) -> dict[str, Any]:
+    def located(place: Place) -> dict[str, Any]:
+        return {"file": _short_path(place.file), "line": place.line}
+
+    return {
+        "findings": [
+            {
+                "kind": finding.kind,
+                **located(finding.place),
+                "message": finding.message,
+                "why": finding.why,
+                "fix": finding.fix,
+                "false_fix": finding.false_fix,
+                "lesson": finding.lesson,
+                "related": [{**located(r.place), "role": r.role} for r in finding.related],
+            }
+            for finding in result.findings
+        ],
+        "blind_spots": result.blind_spots,
+    }
+
+
+def as_text(result: Result, *, failed: bool = False, coloured: bool = False) -> str:
+    def paint(style: str, text: str) -> str:
+        return f"\x1b[{style}m{text}\x1b[0m" if coloured else text
+
+    lines = []
+    for finding in result.findings:
+        label = f"{_severity(finding)}[{finding.kind}]"
+        lines.append(
+            paint(_RED, label) + paint(_BOLD, _fold(label + ": ", finding.message, 2)[len(label) :])
+        )
+        for file, excerpt in _excerpts(finding):
+            gutter = len(str(excerpt[-1].number)) + 1
+            first = next((line for line in excerpt if line.to_change), excerpt[0])
+            lines.append(f"{'':{gutter}}{paint(_BLUE, '-->')} {_file_name(file)}:{first.number}")
+            previous = None
+            for line in excerpt:
+                if previous is not None and line.number > previous + 1:
+                    lines.append(paint(_BLUE, f"{'':{gutter}} :"))
+                previous = line.number
+                code = line.source.lstrip()
+                marks = ("^" if line.to_change else "-") * min(max(len(code), 1), 40)
+                under = paint(_RED if line.to_change else _BLUE, f"{marks} {_plain(line.role)}")
+                indent = " " * (len(line.source) - len(code))
+                lines.append(f"{paint(_BLUE, f'{line.number:{gutter}} |')} {line.source}")
+                lines.append(paint(_BLUE, f"{'':{gutter}} |") + f" {indent}{under}")
+        lines += [_fold(f"  {name + ':':<8}", text, 10) for name, text in _advice(finding)]
+        lines.append("")
+    lines += [_fold("not seen: ", spot, 10) for spot in result.blind_spots]
+    return "\n".join([*lines, _verdict(result, failed)])
+
+
+def as_html(result: Result, *, failed: bool = False) -> str:
+    cards = [_card(showing.ERROR, _finding_html(finding)) for finding in result.findings]
+    notes = [f"<div>Not seen: {_inline(spot)}</div>" for spot in result.blind_spots]
+    if notes or not cards:
+        colour = showing.NOTE if notes or failed else showing.PASS
+        cards.append(_card(colour, f"<b>{_inline(_verdict(result, failed))}</b>{''.join(notes)}"))
+    # Without the classes, JupyterLab would set the text between two dollar signs as mathematics.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(cards)}</div>'
+
+
+def _finding_html(finding: Finding) -> str:
+    parts = [f"<b>{_inline(finding.message)}</b>"]
+    for file, excerpt in _excerpts(finding):
+        rows = []
+        for line in excerpt:
+            colour = showing.ERROR if line.to_change else showing.NOTE
+            weight = "bold" if line.to_change else "normal"
+            rows.append(
+                f'<div style="border-left:3px solid {colour};background:{colour}22;'
+                f'padding:.15em .5em;margin-top:2px;display:flex;flex-wrap:wrap;gap:0 1.5em">'
+                f'<span style="font-family:monospace;white-space:pre-wrap;font-weight:{weight}">'
+                f"{line.number:>3}  {html.escape(line.source)}</span>"
+                f"<i>&larr; {_inline(line.role)}</i></div>"
+            )
+        title = html.escape(_file_name(file))
+        parts.append(f'<div style="margin:.5em 0"><small>{title}</small>{"".join(rows)}</div>')
+    parts += [
+        f'<div style="margin-top:.3em"><b>{name.capitalize()}:</b> {_inline(text)}</div>'
+        for name, text in _advice(finding)
+    ]
+    return "".join(parts) + _picture_html(finding)
+
+
+def _picture_html(finding: Finding) -> str:
+    picture = getattr(finding, "picture", None)
+    if picture is None and (graph := getattr(finding, "graph", None)) is not None:
+        from gradclinic.graph import draw_faults
+
+        picture = draw_faults(graph)
+    if picture is None:
+        return ""
+    # As an image it survives the cleaning that JupyterLab gives a notebook that is not trusted.
+    content = base64.b64encode(picture.svg.encode("utf-8")).decode("ascii")
+    return (
+        f'<img style="max-width:100%;margin-top:.6em" alt="{html.escape(picture.description)}" '
+        f'src="data:image/svg+xml;base64,{content}">'
+    )
+
+
+def _card(colour: str, content: str) -> str:
+    style = f"border-left:4px solid {colour};background:{colour}14;padding:.5em .9em"
+    return f'<div style="{style};margin-bottom:.6em;max-width:60em">{content}</div>'
+
+
+def _excerpts(finding: Finding) -> list[tuple[str, list[_Line]]]:
+    """The finding's lines, file by file, starting with the file to edit."""
+    roles: dict[Place, list[str]] = {finding.place: ["change this line"]}
+    for related in finding.related:
+        roles.setdefault(related.place, []).append(related.role)
+    ordered = sorted(roles, key=lambda p: (p.file != finding.place.file, p.file, p.line))
+    excerpts = []
+    for file, group in itertools.groupby(ordered, lambda place: place.file):
+        places = list(group)
+        sources = [linecache.getline(file, p.line).rstrip().expandtabs(4) for p in places]
+        margin = min((len(s) - len(s.lstrip()) for s in sources if s), default=0)
+        lines = [
+            _Line(
+                place.line,
+                _plain(source[margin:][:200]),
+                "; ".join(dict.fromkeys(roles[place])),
+                place == finding.place,
+            )
+            for place, source in zip(places, sources, strict=True)
+        ]
+        excerpts.append((file, lines))
+    return excerpts
+
+
+def _advice(finding: Finding) -> list[tuple[str, str]]:
+    advice = {
+        "why": finding.why,
+        "fix": finding.fix,
+        "avoid": finding.false_fix,
+        "lesson": finding.lesson,
+    }
+    return [(name, text) for name, text in advice.items() if text]
+
+
+def _severity(finding: Finding) -> str:
+    return "error" if finding.explains_error else "fault"
+
+
+def _verdict(result: Result, failed: bool) -> str:
+    if count := len(result.findings):
+        return f"diagnose: {count} finding{'s' if count > 1 else ''}."
+    if failed:
+        return "diagnose: no finding explains this error."
+    return f"diagnose: no findings{' in the part that it saw' if result.blind_spots else ''}."
+
+
+def _file_name(file: str) -> str:
+    if not (cell := _CELL.search(file)):
+        return _plain(_short_path(file))
+    ipython = sys.modules.get("IPython")
+    compiler = getattr(ipython and ipython.get_ipython(), "compile", None)
+    if label := getattr(compiler, "format_code_name", lambda file: None)(file):
+        return " ".join(label)
+    return f"Cell In[{cell[1]}]" if cell[1] else "Cell"
+
+
+def _short_path(file: str) -> str:
+    try:
+        inside = os.path.join(os.getcwd(), "")
+    except OSError:  # the program deleted its working folder
+        return file
+    return file.removeprefix(inside)
+
+
+def _fold(start: str, text: str, indent: int) -> str:
+    return textwrap.fill(
+        _plain(text),
+        _WIDTH,
+        initial_indent=start,
+        subsequent_indent=" " * indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _plain(text: str) -> str:
+    """A terminal would obey the control characters in a user's names and lines."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def _inline(text: str) -> str:
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(text))

@@ -1,0 +1,112 @@
+"""Run a script under a diagnosis, as `python SCRIPT` would run it."""
+
+import builtins
+import contextlib
+import itertools
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+
+INTERRUPTED = 130
+
+
+@dataclass(frozen=True)
+class Script:
+    path: str
+    arguments: list[str]
+    gpus: int | None = None
+    steps: int | None = None
+
+    def compiled(self) -> CodeType:
+        # Given bytes, compile honours a byte order mark and a coding line.
+        source = Path(self.path).read_bytes()
+        return compile(source, os.path.abspath(self.path), "exec", dont_inherit=True)
+
+
+def run_watched(script: Script, folder: Path) -> int:
+    """Run the script in this process, leave the result in `folder`, and return its exit status."""
+    from gradclinic.diagnosis.session import Diagnosis, EnoughSteps
+
+    code = script.compiled()
+    with contextlib.ExitStack() as stack:
+        if script.gpus:
+            from gradclinic.parallel.virtual import virtual_gpus
+
+            stack.enter_context(virtual_gpus(script.gpus))
+        namespace = _become_main(script, code.co_filename)
+        try:
+            with Diagnosis(parent=folder), step_limit(script.steps):
+                exec(code, namespace)
+        except EnoughSteps:
+            print(f"diagnose stopped the script after step {script.steps}.", file=sys.stderr)
+        except SystemExit as request:
+            if isinstance(request.code, int | None):
+                return request.code or 0
+            print(request.code, file=sys.stderr)
+            return 1
+        except BaseException as error:
+            _print_as_python_would(error)
+            return INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+    return 0
+
+
+def _become_main(script: Script, file: str) -> dict[str, object]:
+    # runpy would undo this as the script ends, though its threads and atexit calls still need it.
+    main = ModuleType("__main__")
+    vars(main).update(
+        __file__=file,
+        __builtins__=builtins,
+        __cached__=None,
+        __loader__=SourceFileLoader("__main__", file),
+    )
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+    sys.argv = [script.path, *script.arguments]
+    if not sys.flags.safe_path:
+        sys.path[0] = os.path.dirname(os.path.realpath(file))
+    return vars(main)
+
+
+_limit: int | None = None
+
+
+def current_step_limit() -> int | None:
+    return _limit
+
+
+@contextlib.contextmanager
+def step_limit(steps: int | None) -> Iterator[None]:
+    """Raise `EnoughSteps` when the optimisers have taken this many steps between them."""
+    global _limit
+    if steps is None or _limit is not None:  # a forked child has its parent's hook
+        yield
+        return
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    from gradclinic.diagnosis.session import EnoughSteps
+
+    taken = itertools.count(1)
+
+    def count(*_: object) -> None:
+        if next(taken) >= steps:
+            raise EnoughSteps
+
+    _limit = steps
+    try:
+        with register_optimizer_step_post_hook(count):
+            yield
+    finally:
+        _limit = None
+
+
+def _print_as_python_would(error: BaseException) -> None:
+    """The traceback, without the frames that the watching added."""
+    ours = os.path.join(Path(__file__).parent, "")
+    shown = traceback.TracebackException.from_exception(error)
+    shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(ours)]
+    sys.stdout.flush()
+    print("".join(shown.format()), file=sys.stderr)
