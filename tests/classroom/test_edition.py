@@ -1,0 +1,188 @@
+"""A teacher changes points, drops exercises and adds private ones, without forking the project."""
+
+import csv
+import json
+import subprocess
+import sys
+
+import pytest
+from nbgrader.api import Gradebook
+
+from classroom.test_release import library, nbgrader, release, strings_in
+from classroom.uploads import FILE, LESSON, POINTS, Notebook, course, our, write
+from gradclinic.commands import WrongCall
+from gradclinic_grader.commands import main
+from gradclinic_grader.course import load_course
+
+ADDITION = f"additions/{LESSON}.py"
+SETTINGS = (
+    f'lessons = ["{LESSON}", "90_exam"]\ndrop = ["inplace-case"]\n[points]\ninplace-mask = 4.5\n'
+)
+FULL_MARKS = sum(POINTS.values()) - POINTS["inplace-case"] + 3.5 + 2
+EXAM = """\
+# %% role="setup"
+from gradclinic import check
+
+# %% starter="exam-sum"
+total = ...
+
+# %% solution="exam-sum"
+total = 42
+
+# %% test="exam-sum" points=5
+check("exam-sum", total)
+"""
+EXAM_CHECK = """\
+from gradclinic.checking import Lesson, Miss
+
+from .truths import TOTAL
+
+
+@Lesson("90_exam", "Exam").predict("exam-sum", "The sum")
+def total(answer):
+    if answer != TOTAL:
+        raise Miss("that is not the sum", "Add again.")
+"""
+
+
+@pytest.fixture
+def edition(tmp_path):
+    folder = tmp_path / "my course"
+    assert main(["init", str(folder)]) == 0
+    return write(
+        folder,
+        {
+            "course.toml": SETTINGS,
+            "source/90_exam.py": EXAM,
+            "checks/exam.py": EXAM_CHECK,
+            "checks/truths.py": "TOTAL = 42",
+        },
+    )
+
+
+def test_a_new_edition_is_ours_with_one_example_and_is_never_started_twice(tmp_path):
+    assert main(["init", str(tmp_path)]) == 0
+    points = load_course(tmp_path).lessons[LESSON].points
+    assert points == course().lessons[LESSON].points | {"own-centre": 2}
+    settings = (tmp_path / "course.toml").read_text(encoding="utf-8")
+    write(tmp_path, {"course.toml": settings.replace("# inplace-mask = 1", "inplace-mask = 7")})
+    assert main(["init", str(tmp_path)]) == 2
+    assert load_course(tmp_path).lessons[LESSON].points["inplace-mask"] == 7
+
+
+def test_a_dropped_exercise_takes_its_question_and_its_demo_along(edition):
+    ours, theirs = json.dumps(our()), json.dumps(load_course(edition).lessons[LESSON].learner)
+    for gone in ("inplace-case", "Exercise: the learned optimiser", "With the repair, the LSTM"):
+        assert gone in ours and gone not in theirs
+    assert "To get a gradient without touching" in theirs
+    assert theirs.index("own-centre") < theirs.index("Take-home card")
+
+
+def test_any_exercise_of_any_lesson_can_be_dropped_with_its_heading(tmp_path):
+    every_other = {name: list(each.points)[1::2] for name, each in course().lessons.items()}
+    drop = [id for ids in every_other.values() for id in ids]
+    edition = load_course(write(tmp_path, {"course.toml": f"drop = {json.dumps(drop)}"}))
+
+    def headings(lesson):
+        text = "\n".join(cell.source for cell in lesson.solved.cells)
+        return text.count("\n### Exercise") + text.count("\n### In your own words")
+
+    for name, ours in course().lessons.items():
+        theirs = edition.lessons[name]
+        assert theirs.points.keys() == ours.points.keys() - set(drop)
+        if headings(ours) == len(ours.points):
+            assert headings(theirs) == len(theirs.points), name
+
+
+def test_private_exercises_earn_full_marks_at_the_editions_points(edition, tmp_path):
+    assert main(["build", "--course", str(edition), "--lesson", "90_exam"]) == 0
+    assert main(["build", "--course", str(edition), "--check"]) == 1
+    lessons = load_course(edition).lessons
+    files = {
+        f"ada/{FILE}": json.dumps(lessons[LESSON].solved),
+        "ada/90_exam.ipynb": (edition / "solutions" / "90_exam.ipynb").read_bytes(),
+        f"bo/{FILE}": Notebook(),  # made from our edition
+        "bo/90_exam.ipynb": (edition / "notebooks" / "90_exam.ipynb").read_bytes(),
+    }
+    write(tmp_path / "class", files)
+    command = ["grade", "class", "--out", "out", "--course", edition, "--jobs", "1"]
+    subprocess.run([sys.executable, "-m", "gradclinic_grader", *command], cwd=tmp_path)
+
+    with open(tmp_path / "out" / "grades.csv", encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [(float(row["score"]), float(row["max_score"]), row["status"]) for row in rows] == [
+        (FULL_MARKS, FULL_MARKS, "graded"),
+        (5, 5, "graded"),
+        (FULL_MARKS - 2, FULL_MARKS, "flagged"),
+        (0, 5, "graded"),
+    ]
+    assert rows[2]["note"] == "own-centre: the answer cell is not in the notebook"
+
+
+def test_a_release_carries_the_private_checks_of_its_own_lessons_only(edition, tmp_path):
+    assert release(tmp_path / "out", "--course", edition, "--hints", 0) == 0
+    files = {n: data for n, data in library(tmp_path / "out").items() if "exercises/" in n}
+    strings = strings_in(files)
+    assert (
+        "own-centre" in strings
+        and "Which operation in `centre` saves its own output?" not in strings
+    )
+    assert not {"inplace-case", "exam-sum"} & strings
+    assert "gradclinic/exercises/truths.py" not in files
+
+    assert release(tmp_path / "out", "--course", edition, "--lesson", "90_exam") == 0
+    assert "gradclinic/exercises/truths.py" in library(tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_stock_autograde_knows_the_private_checks_of_a_released_course(edition, tmp_path):
+    out = tmp_path / "out"
+    assert release(out, "--course", edition, "--nbgrader") == 0
+    solved = (out / "source" / LESSON / FILE).read_bytes()
+    write(out, {f"submitted/ada/{LESSON}/{FILE}": solved})
+    nbgrader(out, "autograde", LESSON)
+    with Gradebook(f"sqlite:///{out / 'gradebook.db'}") as gradebook:
+        assert gradebook.find_submission(LESSON, "ada").code_score == FULL_MARKS
+
+
+@pytest.mark.slow
+def test_build_finds_a_starter_that_passes_and_a_solution_that_fails(edition, capsys):
+    swapped = EXAM.replace("total = 42", "total = 41").replace("total = ...", "total = 42")
+    write(edition, {"source/90_exam.py": swapped})
+    assert main(["build", "--course", str(edition), "--lesson", "90_exam"]) == 1
+    said = capsys.readouterr().err
+    assert "its starter passes" in said and "its solution does not pass" in said
+
+
+@pytest.mark.parametrize(
+    ("files", "says"),
+    [
+        ({"course.toml": 'drop = ["inplace-masks"]'}, "Did you mean 'inplace-mask'"),
+        ({"course.toml": 'drop = "inplace-mask"'}, "must be a list"),
+        ({"course.toml": 'lesson = ["03"]'}, "no setting 'lesson'"),
+        ({"course.toml": "[points]\ninplace-mask = -1"}, "0 or more"),
+        ({"course.toml": "[points]\ninplace-mask = 1,5"}, "line 2"),
+        ({"course.toml": '[points]\ndrop = ["inplace-mask"]'}, r"above \[points\]"),
+        ({"course.toml": 'lessons = ["90_exam"]\ndrop = ["exam-sum"]'}, "no exercise left"),
+        ({"additions/03_inplace.py": EXAM}, f"Did you mean '{LESSON}'"),
+        ({ADDITION: EXAM}, "used twice"),
+        ({ADDITION: '# %% starter="x"\nx = 1'}, "needs a starter cell, and its solution"),
+        ({"checks/exam.py": ""}, "declares a check for 'exam-sum'"),
+        ({"checks/exam.py": "def ("}, "exam.py"),
+        ({"checks/inplace_versions.py": ""}, "rename"),
+    ],
+)
+def test_a_mistake_in_an_edition_is_named(edition, files, says):
+    with pytest.raises(WrongCall, match=says):
+        load_course(write(edition, files))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_settings_saved_on_windows_read_the_same(edition, encoding):
+    write(edition, {"course.toml": SETTINGS.replace("\n", "\r\n").encode(encoding)})
+    assert load_course(edition).lessons[LESSON].points["inplace-mask"] == 4.5
+
+
+def test_a_folder_that_is_no_edition_says_how_to_start_one(tmp_path):
+    with pytest.raises(WrongCall, match="gradclinic-grader init"):
+        load_course(tmp_path)

@@ -1,0 +1,174 @@
+"""Filling in an LMS's template. test_messy_class.py exports from a real gradebook."""
+
+import csv
+from dataclasses import fields
+
+import pytest
+
+from classroom.uploads import LESSON, write
+from gradclinic_grader import results
+from gradclinic_grader.commands import main
+
+CANVAS = """\
+Student,ID,SIS User ID,SIS Login ID,Section,Quiz (7),Lesson 3: Inplace versions (8),Current Score
+,,,,,Manual Posting,,
+    Points Possible,,,,,5.00,12.00,(read only)
+"Byron, Ada",101,0041,ada,A,4.50,,90.00
+"Li, Bo",102,0042,bli,A,3.00,1.00,60.00
+"Li, Bo",103,0043,bli2,A,,,
+"""
+MOODLE = """\
+Identifier,"Full name","Email address",Status,Grade,"Maximum Grade","Last modified (grade)"
+"Participant 11","Ada Byron",ada@example.edu,"Submitted for grading",,12.00,-
+"Participant 12","Bo Li",bo@example.edu,"No submission",,12.00,-
+"""
+GERMAN = """\
+ID;Vollständiger Name;E-Mail-Adresse;Status;Bewertung;Bestwertung;Zuletzt geändert (Bewertung)
+Teilnehmer/in11;Ada Byron;ada@example.edu;Zur Bewertung abgegeben;;100,00;-
+Teilnehmer/in12;Bo Li;bo@example.edu;Keine Abgabe;;100,00;-
+"""
+ANONYMOUS = """\
+Identifiant,Statut,Note,"Note maximale","La note peut être modifiée","Dernière modification"
+Participant11,Remis,,"12,00",Oui,-
+Participant12,Remis,,"12,00",Oui,-
+"""
+
+
+def result(student, total=9.0, **others):
+    blank = dict.fromkeys((field.name for field in fields(results.Result)), "")
+    usual = {"lesson": LESSON, "status": "graded", "max_score": 9, "max_written_score": 3}
+    return results.Result(
+        **blank | usual | {"student": student, "total": total, "unmarked": 0} | others
+    )
+
+
+def canvas(student, id, total=9.0, **others):
+    return result(student, total, lms="canvas", lms_id=id, name=student, **others)
+
+
+def moodle(student, id, total=9.0, **others):
+    return result(student, total, lms="moodle", lms_id=id, name=student, file="x", **others)
+
+
+@pytest.fixture
+def export(tmp_path, monkeypatch, capsys):
+    """Gives the exit status, the rows written, and all that was said."""
+
+    def run(rows, to, template=None, *options):
+        monkeypatch.setattr(results, "read_results", lambda folder: rows)
+        out = tmp_path / "out.csv"
+        if template is not None:
+            options += ("--template", str(write(tmp_path, {"t.csv": template}) / "t.csv"))
+        status = main(["export", str(tmp_path), "--to", to, "--out", str(out), *options])
+        text = out.read_text(encoding="utf-8-sig") if out.exists() else ""
+        return status, list(csv.reader(text.splitlines())), "".join(capsys.readouterr())
+
+    return run
+
+
+def column(rows, index):
+    return [row[index] for row in rows[1:]]
+
+
+def test_canvas_gets_its_own_sheet_back_with_one_column_filled(export):
+    status, rows, _ = export(
+        [canvas("byronada", "101"), canvas("libo", "103", 0)], "canvas", CANVAS
+    )
+    wanted = list(csv.reader(CANVAS.splitlines()))
+    wanted[3][6], wanted[5][6] = "9", "0"
+    assert (status, rows) == (0, wanted)
+
+
+def test_a_template_saved_again_by_a_european_spreadsheet_gives_the_same_file(export):
+    saved = CANVAS.replace(",", ";").replace("; ", ", ").replace(".", ",").replace("\n", "\r\n")
+    grades = [canvas("byronada", "101", 8.5)]
+    assert export(grades, "canvas", f"Export;;\r\n{saved}") == export(grades, "canvas", CANVAS)
+
+
+def test_whoever_cannot_be_matched_is_reported_and_gets_nobodys_row(export):
+    grades = [result("ada"), result("Bo Li"), canvas("byronada", "555", 2)]
+    status, rows, said = export(grades, "canvas", CANVAS)
+    assert status == 1 and column(rows, 6)[2:] == ["9", "1.00", ""]
+    assert "Bo Li was not matched" in said and "byronada was not matched" in said
+
+
+def test_an_unreadable_or_missing_upload_is_never_a_zero(export):
+    grades = [
+        canvas("byronada", "101", None, status="unreadable"),
+        canvas("libo", "103", None, status="missing"),
+    ]
+    status, rows, said = export(grades, "canvas", CANVAS)
+    assert status == 1 and column(rows, 6)[2:] == ["", "1.00", ""]
+    assert "byronada has an unreadable upload" in said
+
+
+def test_another_assignments_grades_are_not_written_over_unless_it_is_named(export):
+    template = CANVAS.replace("Lesson 3: Inplace versions (8)", "Notes")
+    _, rows, said = export([canvas("byronada", "101")], "canvas", template)
+    assert (rows[0][8], rows[2][8], rows[3][8], rows[3][5]) == (LESSON, "12", "9", "4.50")
+    assert "new column" in said
+    _, rows, _ = export([canvas("byronada", "101")], "canvas", template, "--column", "quiz")
+    assert rows[3][5] == "3.75"
+
+
+def test_lessons_are_added_up_into_a_named_column(export):
+    grades = [canvas("byronada", "101"), canvas("byronada", "101", 3, lesson="04_other")]
+    _, rows, _ = export(grades, "canvas", CANVAS, "--column", "Quiz (7)", "--unscaled")
+    assert rows[3][5] == "12"
+
+
+def test_a_canvas_download_needs_no_template(export):
+    _, rows, _ = export([canvas("byronada", "101")], "canvas")
+    assert rows == [
+        ["Student", "ID", "SIS User ID", "SIS Login ID", "Section", LESSON],
+        ["    Points Possible", "", "", "", "", "12"],
+        ["byronada", "101", "", "", "", "9"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("template", "index", "grade"),
+    [(MOODLE, 4, "9"), (GERMAN.encode("cp1252"), 4, "75"), (ANONYMOUS, 2, "9")],
+)
+def test_moodles_worksheet_is_filled_in_any_language(export, template, index, grade):
+    status, rows, said = export([moodle("Participant_11", "11")], "moodle", template)
+    assert (status, column(rows, index), column(rows, -1)) == (0, [grade, ""], ["-", "-"])
+    assert ("scaled" in said) == (grade == "75")
+
+
+def test_a_worksheet_takes_the_lesson_whose_download_had_its_numbers(export):
+    grades = [moodle("Ada Byron", "11"), moodle("Ada Byron", "51", 2, lesson="04_other")]
+    assert column(export(grades, "moodle", MOODLE)[1], 4) == ["9", ""]
+
+
+def test_a_teachers_own_list_gets_a_column_for_each_lesson(export):
+    _, rows, _ = export([result("ada"), result("ada", 2, lesson="04_other")], "csv", "student\nada")
+    assert rows == [["student", LESSON, "04_other"], ["ada", "9", "2"]]
+
+
+def test_a_name_that_looks_like_a_formula_stays_text(export):
+    _, rows, _ = export([canvas("x", "101")], "canvas", CANVAS.replace("Byron, Ada", "=1+1"))
+    assert rows[3][:2] == ["'=1+1", "101"]
+
+
+def test_what_still_needs_the_teacher_is_said(export):
+    _, _, said = export([canvas("libo", "103", unmarked=1, status="flagged", late=True)], "canvas")
+    assert "not marked yet" in said and "upload: libo" in said and "taken off: libo" in said
+
+
+@pytest.mark.parametrize(
+    ("to", "template", "options", "says"),
+    [
+        ("moodle", None, (), "--template must name"),
+        ("moodle", CANVAS, (), "is not Moodle's"),
+        ("canvas", MOODLE, (), "is not Canvas's"),
+        ("canvas", None, (), "--template"),
+        ("canvas", CANVAS, ("--column", "Exam"), "must name one of"),
+        ("canvas", CANVAS.replace("Quiz", "Inplace versions"), (), "several columns"),
+        ("moodle", MOODLE.replace("12.00", "Good"), (), "uses a scale"),
+        ("csv", None, ("--lesson", "02_detach"), "has not been graded"),
+    ],
+)
+def test_a_wrong_call_names_its_cause_and_writes_nothing(export, to, template, options, says):
+    status, rows, said = export([result("ada")], to, template, *options)
+    assert (status, rows) == (2, []) and says in said
