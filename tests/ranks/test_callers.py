@@ -225,3 +225,17 @@ def test_without_a_fork_server_the_ranks_are_spawned(monkeypatch):
 
     monkeypatch.setattr(multiprocessing, "get_all_start_methods", lambda: ["spawn"])
     assert run_ranks(lambda rank, world_size: multiprocessing.get_start_method(), 1) == ["spawn"]
+
+
+@posix
+@pytest.mark.slow
+def test_spawning_goes_on_after_the_folder_of_the_first_call_is_deleted(tmp_path):
+    source = f"""
+import os, tempfile
+with tempfile.TemporaryDirectory() as first:
+    os.chdir(first)
+    run_ranks(total, 1)
+os.chdir({str(tmp_path)!r})
+print(run_ranks(total, 1))
+"""
+    assert run_script(tmp_path, TOTAL + source, GRADCLINIC_START_METHOD="spawn") == "[1]\n"

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -108,8 +109,8 @@ def average(answer: Any) -> str:
                     "a frozen parameter is given a gradient",
                     "Even a gradient of zero would let weight decay move it. Leave it None.",
                 )
-            got, mean = net[2].weight.grad, wanted[2].weight.grad
-            if got is not None and expect.agree(got, mean * len(depths)):
+            got, mean = (each.get_parameter("2.weight").grad for each in (net, wanted))
+            if got is not None and mean is not None and expect.agree(got, mean * len(depths)):
                 raise Miss("the gradients are summed", "Divide by the number of ranks.")
             why = f"This is rank {rank} of {len(depths)}. Its `.grad` must be the mean over all."
             expect.same_gradients({"net": net}, {"net": wanted}, why)
@@ -168,7 +169,7 @@ def _without_backward(answer: Any, loss: Tensor, net: nn.Module) -> set[str]:
     if result is None:
         raise Miss("the result is None", "Expected a list of names. Is a `return` missing?")
     iterable = isinstance(result, Iterable) and not isinstance(result, str | Tensor)
-    names = list(result) if iterable else [None]
+    names: list[Any] = list(result) if iterable else [None]
     if not all(isinstance(name, str) for name in names):
         raise Miss("the result has the wrong type", 'Expected names, such as ["embed.weight"].')
     return set(names)
@@ -244,7 +245,8 @@ def which_loss(answer: Any) -> str:
     ],
 )
 def freeze(answer: Any) -> str:
-    start, data, choices = SegNet(), shards(3, 3), (["trunk"], ["embed", "trunk"], [])
+    start, data = SegNet(), shards(3, 3)
+    choices: list[list[str]] = [["trunk"], ["embed", "trunk"], []]
 
     def loss(net: nn.Module, batch: Batch) -> Tensor:
         logits, features = net(batch[0])
@@ -294,6 +296,9 @@ def freeze(answer: Any) -> str:
 def thaw(answer: Any) -> str:
     start, data, moments = SegNet(embed=False), shards(5, 5), (1, 3)
 
+    def schedule(thaw_at: int, net: SegNet, step: int) -> None:
+        net.trunk.requires_grad_(step >= thaw_at)
+
     def train(rank: int, world_size: int) -> list[nn.Module]:
         nets: list[nn.Module] = [copy.deepcopy(start) for _ in moments]
         for net, thaw_at in zip(nets, moments, strict=True):
@@ -304,9 +309,7 @@ def thaw(answer: Any) -> str:
     for thaw_at, *nets in zip(moments, *results, strict=True):
         unlisted = "DDP did not list the trunk when it was made, so it has no hook on it."
         in_step(nets, BYPASSED if "head.weight" in differing(*nets) else unlisted)
-        wanted = train_alone(
-            start, data, before_step=lambda net, i, at=thaw_at: net.trunk.requires_grad_(i >= at)
-        )
+        wanted = train_alone(start, data, before_step=partial(schedule, thaw_at))
         if not differing(nets[0], train_alone(start, data)):
             raise Miss("the trunk is never frozen", f"It must stay put until step {thaw_at}.")
         why = f"The trunk must learn from step {thaw_at} on, and not before. {EACH_STEP}"
@@ -369,7 +372,9 @@ def second_network(answer: Any) -> str:
     ],
 )
 def branch(answer: Any) -> str:
-    def reference(logits: Tensor, features: Tensor, masks: Tensor, tags: Tensor) -> Tensor:
+    def reference(net: nn.Module, batch: Batch) -> Tensor:
+        images, masks, tags = batch
+        logits, features = net(images)
         total = nn.functional.cross_entropy(features, tags, ignore_index=-1, reduction="sum")
         return criterion(logits, masks) + total / (tags >= 0).sum().clamp(min=1)
 
@@ -390,7 +395,7 @@ def branch(answer: Any) -> str:
                 "the loss is nan on a batch with no tags",
                 "The mean of no terms is 0 / 0. Such a batch's loss is that of its masks alone.",
             )
-        wanted = reference(*start(images), masks, tagged)
+        wanted = reference(start, (images, masks, tagged))
         expect.close(got, wanted, "the loss", "Keep the starter's value, with and without tags.")
         if not got.requires_grad:
             raise Miss("the graph is cut", "The loss has no graph, so nothing can learn from it.")
@@ -406,7 +411,7 @@ def branch(answer: Any) -> str:
     why = "On every batch, tagged or not, the loss must reach both `head` and `embed`."
     nets = on_ranks(train, unfinished=why, hang=why)
     in_step(nets, why)
-    right = train_alone(start, data, lambda net, batch: reference(*net(batch[0]), *batch[1:]))
+    right = train_alone(start, data, reference)
     learnt(nets[0], start, right, "The values of the loss are right, but its gradient is not.")
     return "A rank with no tags now adds zeros to the all-reduce, where it used to add nothing."
 

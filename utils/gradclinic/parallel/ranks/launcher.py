@@ -13,7 +13,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from gradclinic.parallel.ranks.failures import RankError
 from gradclinic.parallel.ranks.folder import Folder
@@ -68,13 +68,13 @@ class Server:
             stderr=self._log,
             bufsize=0,
             env=environment(),
+            cwd=folder.path.anchor,  # the caller's folder may be deleted while the server lives
             # Out of reach of signals meant for the caller, so that it can clean up after them.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
-        assert self._process.stdin and isinstance(self._process.stdout, io.RawIOBase)
-        self._requests = self._process.stdin
-        self._answers = io.BufferedReader(self._process.stdout)
+        self._requests = cast(io.FileIO, self._process.stdin)
+        self._answers = io.BufferedReader(cast(io.FileIO, self._process.stdout))
         _servers.add(self)
 
     @property
