@@ -12,7 +12,7 @@ import weakref
 import torch
 from torch import nn
 
-from gradclinic import check, device, draw, expect_error, hint, progress  # noqa: F401
+from gradclinic import check, device, diagnose, draw, expect_error, hint, progress  # noqa: F401
 from gradclinic.pictures.plots import curves
 from gradclinic.pictures.timeline import timeline
 
@@ -693,6 +693,24 @@ curves(
     y="sum of four losses",
     caption="The sum falls towards 10, the average first loss, which no optimiser can change.",
 )
+
+# %% [markdown]
+# ### Finding the write in your own code
+#
+# The traceback names the read, and anomaly mode the save. `diagnose` watches a block of code, and
+# names all three lines. Here it is on the case. For a script, run `gradclinic diagnose train.py` in a terminal.
+
+# %%
+lstm = nn.LSTMCell(10, 10).to(DEVICE)
+x = torch.randn(1, 10, device=DEVICE, requires_grad=True)
+shift, state = torch.zeros_like(x), None
+
+with expect_error("modified by an inplace operation"), diagnose():
+    for _ in range(3):
+        loss = (x + shift).square().sum()
+        loss.backward(retain_graph=True)
+        state = lstm(x.grad.detach_(), state)
+        shift = shift + state[0]
 
 # %% [markdown]
 # ### In your own words

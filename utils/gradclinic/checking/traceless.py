@@ -6,12 +6,13 @@ import os
 import random
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr
 
 import numpy
 import torch
 
 from gradclinic import devices
+from gradclinic.native_stderr import native_stderr_silenced
 
 
 @contextmanager
@@ -78,10 +79,5 @@ def _silent() -> Iterator[None]:
         stack.enter_context(redirect_stderr(io.StringIO()))
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
-        # Torch's C++ side writes to the descriptor itself. A windowed process may have none.
-        with suppress(OSError), open(os.devnull, "wb") as nowhere:
-            saved = os.dup(2)
-            stack.callback(os.close, saved)
-            stack.callback(os.dup2, saved, 2)
-            os.dup2(nowhere.fileno(), 2)
+        stack.enter_context(native_stderr_silenced())
         yield

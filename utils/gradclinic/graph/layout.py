@@ -1,12 +1,12 @@
 """Where the boxes and arrows go, by the Graphviz that comes inside pygraphviz."""
 
-import os
 import re
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import pygraphviz
+
+from gradclinic.native_stderr import native_stderr_silenced
 
 Point = tuple[float, float]
 _POINTS_PER_INCH = 72
@@ -52,13 +52,8 @@ def lay_out(sizes: Sequence[Point], edges: Sequence[tuple[int, int, int]]) -> La
 
 def render_dot(source: str) -> str:
     """Graphviz's own SVG for DOT text."""
-    with ExitStack() as stack:
-        # To measure text, Graphviz starts its own fontconfig, which grumbles about the system's.
-        with suppress(OSError), open(os.devnull, "wb") as nowhere:
-            stderr = os.dup(2)
-            stack.callback(os.close, stderr)
-            stack.callback(os.dup2, stderr, 2)
-            os.dup2(nowhere.fileno(), 2)
+    # To measure text, Graphviz starts its own fontconfig, which grumbles about the system's.
+    with native_stderr_silenced():
         svg = _dot(fill_empty_lines(source), "svg")
     return svg[svg.index("<svg") :]
 
