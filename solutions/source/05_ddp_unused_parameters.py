@@ -20,7 +20,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from gradclinic import check, device, draw, expect_error, hint, progress, run_ranks  # noqa: F401
+from gradclinic import check, device, diagnose, draw, expect_error, hint, progress, run_ranks  # noqa: F401
 from gradclinic.pictures.lanes import lanes
 from gradclinic.pictures.plots import curves
 
@@ -933,6 +933,29 @@ print("gap between the ranks:", gap(weights(one), weights(other)))
 # - says that DDP waits for a gradient that never arrives, and notices only at the next forward pass;
 # - says that the first step's gradients were not averaged, so the ranks already differ;
 # - says that DDP's list comes from the parameters at the wrap, which `detach()` does not change.
+
+# %% [markdown]
+# ## On your own code
+#
+# PyTorch's message points at a forward pass that is fine. `diagnose()` watches the code inside it, and
+# names the parameters, why they are unused, and the line to change. It goes inside the ranks, and
+# around the wrap. Here it is on the broken case.
+
+
+# %%
+def diagnosed(rank, world_size):
+    # The error still comes after the report, and you know it by now.
+    with contextlib.suppress(RuntimeError), diagnose():
+        ddp = DDP(new_net())
+        for images, masks in shard(rank, 3):
+            logits, features = ddp(images)
+            criterion(logits, masks).backward()
+
+
+_ = run_ranks(diagnosed)
+
+# %% [markdown]
+# For a script, `gradclinic diagnose --ranks 2 train.py` starts the ranks and does the same.
 
 # %% [markdown]
 # ## The same code as a torchrun script

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DistributedSampler
 
 from gradclinic import run_ranks
-from lessons.harness import source
+from lessons.harness import run_cell, source
 
 
 class TwoOutputs(nn.Module):
@@ -143,6 +143,16 @@ def test_a_real_job_waits_ten_minutes_or_more():
 def test_the_distributed_sampler_gives_equal_shards(drop_last, length):
     samplers = [DistributedSampler(range(5), 2, rank, drop_last=drop_last) for rank in range(2)]
     assert [len(list(sampler)) for sampler in samplers] == [length, length]
+
+
+def test_the_lessons_last_demo_names_the_unused_parameters_once(capsys):
+    lesson, namespace = source("05_ddp_unused_parameters"), {"__name__": "__main__"}
+    for cell in *lesson.with_role("setup"), *lesson.with_role("demo"):
+        if "diagnose" in cell.text:
+            run_cell(cell.text, namespace)
+    report = capsys.readouterr().out
+    assert report.count("[ddp-unused-parameters]") == 1
+    assert "embed.bias" in report
 
 
 @pytest.mark.slow
