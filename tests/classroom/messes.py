@@ -163,6 +163,9 @@ MESSES = {
     "starter-kept-above": Mess(
         lambda: Notebook().duplicate(ANSWER, STARTERS[ID], above=True), "repaired", "duplicated"
     ),
+    "starter-pasted-below": Mess(
+        lambda: Notebook().add(STARTERS[ID].partition("\n")[2], ANSWER), "repaired", "duplicated"
+    ),
     "two-answers": Mess(
         lambda: Notebook().duplicate(ANSWER, WRONG, above=True), "flagged", "different answers"
     ),

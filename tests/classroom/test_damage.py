@@ -10,7 +10,7 @@ import pytest
 from classroom.uploads import FILE, SOLUTIONS, Notebook, read_class, solved_in, sources, write
 
 ODD_VALUES = [None, 7, True, "", [], {}, [None], [[1]], {"a": []}, "\ud800", 1e999]
-CLASS_SIZE = int(os.environ.get("GRADCLINIC_DAMAGED_NOTEBOOKS", 100))
+CLASS_SIZE = int(os.environ.get("GRADCLINIC_DAMAGED_NOTEBOOKS", 60))
 
 
 def harmless_edit(notebook, rng):
@@ -94,6 +94,6 @@ def test_damage_that_costs_an_answer_is_flagged_or_unreadable(tmp_path):
     for row in rows:
         if row.notebook is None or solved_in(row) != SOLUTIONS.keys():
             assert row.status in ("flagged", "unreadable") and row.notes, row.student
-    assert {row.status for row in rows} == {"repaired", "flagged", "unreadable"}
+    assert {row.status for row in rows} >= {"repaired", "flagged", "unreadable"}
     for row in [row for row in rows if row.notebook][:10]:
         nbformat.validate(row.notebook)

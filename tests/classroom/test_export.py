@@ -85,6 +85,19 @@ def test_a_template_saved_again_by_a_european_spreadsheet_gives_the_same_file(ex
     assert export(grades, "canvas", f"Export;;\r\n{saved}") == export(grades, "canvas", CANVAS)
 
 
+@pytest.mark.parametrize(("to", "template"), [("canvas", CANVAS), ("moodle", MOODLE)])
+def test_a_total_row_and_moved_columns_change_no_grade(export, to, template):
+    grades = [result("Ada Byron")]
+    rows = list(csv.reader(template.splitlines()))
+    moved = [[*row[1:5], row[0], *row[5:]] for row in [*rows, ["Total"] + [""] * 6]]
+    text = "\n".join("\t".join(row) for row in moved)
+    ours, theirs = export(grades, to, template)[1], export(grades, to, text)[1]
+    assert [sorted(row) for row in theirs] == [sorted(row) for row in ours] and "9" in ours[
+        -3 + (to == "moodle")
+    ]
+    assert to == "moodle" or theirs == ours
+
+
 def test_whoever_cannot_be_matched_is_reported_and_gets_nobodys_row(export):
     grades = [result("ada"), result("Bo Li"), canvas("byronada", "555", 2)]
     status, rows, said = export(grades, "canvas", CANVAS)

@@ -12,11 +12,14 @@ from classroom.uploads import (
     SOLUTIONS,
     WRITTEN,
     Notebook,
+    course,
     our,
     read_one,
     solved_in,
     sources,
+    write,
 )
+from gradclinic_grader.submissions.batch import open_submissions
 
 
 @pytest.mark.parametrize("name", MESSES)
@@ -107,3 +110,38 @@ def test_the_digest_follows_the_work_and_not_the_outputs_or_the_name(tmp_path):
     assert digest("a", Notebook()) == digest("c", {"other.ipynb": Notebook().without_metadata()})
     assert digest("a", Notebook()) != digest("d", Notebook().unsolve(ID))
     assert digest("a", Notebook()) != digest("e", Notebook().set(WRITTEN, "No idea."))
+
+
+def as_given(notebook):
+    return notebook
+
+
+def stripped(notebook):
+    return notebook.without_metadata(headings=False)
+
+
+def answered_below(notebook):
+    for cell in list(notebook.cells):
+        about = cell["metadata"]["gradclinic"]
+        if about["role"] == "answer":
+            notebook.add(cell["source"].partition("\n")[2], after=about["exercise"])
+            cell["source"] = about["starter"]
+    return notebook
+
+
+@pytest.mark.parametrize("lesson", course().lessons)
+@pytest.mark.parametrize("edit", [as_given, stripped, answered_below])
+def test_every_lesson_is_known_by_content_and_gives_up_its_answers(lesson, edit, tmp_path):
+    solved = course().lessons[lesson].solved
+    notebook = Notebook()
+    notebook.json = json.loads(json.dumps(solved))
+    write(tmp_path, {"ada/work.ipynb": edit(notebook)})
+    with open_submissions(tmp_path, course()) as batch:
+        [row] = batch
+
+    assert (row.lesson, row.status) == (lesson, "repaired"), row.notes
+    for role in ("answer", "written"):
+        wanted = [cell.source for cell in solved.cells if cell.metadata.gradclinic.role == role]
+        for ours, theirs in zip(wanted, sources(row, role), strict=True):
+            assert ours.partition("\n")[2] in theirs
+    assert edit is answered_below or sources(row, "helper") == []

@@ -89,6 +89,11 @@ def test_the_simplest_lists_will_do(content, tmp_path):
     assert {id: row.status for id, row in rows.items()} == {"ada": "graded", "zoe": "missing"}
 
 
+def test_numbered_logins_are_not_taken_for_moodles_participants(tmp_path):
+    content = "id,name,term,year,group,room\nstu1,Ada,1,2026,A,B\nstu2,Bo,1,2026,A,B\n"
+    assert rows_with(tmp_path, content, "stu1").keys() == {"stu1", "stu2"}
+
+
 def test_an_id_whose_zeros_a_spreadsheet_dropped_still_matches(tmp_path):
     assert rows_with(tmp_path, "Student ID\n42.0\n", "0042")["0042"].status == "graded"
 

@@ -12,10 +12,15 @@ from gradclinic_grader.reports import table
 from gradclinic_grader.results import Result
 from gradclinic_grader.sheets.pairing import pair
 from gradclinic_grader.sheets.reading import Sheet, number, tidy
-from gradclinic_grader.sheets.roster import Person, Roster, letters, moodle_grade_column
+from gradclinic_grader.sheets.roster import Person, Roster, letters, moodle_grade_columns
 
 _ASSIGNMENT = re.compile(r"(.*) \(\d+\)")  # Canvas ends an assignment's heading with its id
 _POINTS_POSSIBLE = "    Points Possible"
+_CANVAS_OWN_ROW = re.compile("points possible|manual posting.*|muted|student, test", re.IGNORECASE)
+_CANVAS_FIRST = (  # it refuses these in any other order
+    *("Student", "LastName", "FirstName", "ID", "SIS User ID", "SIS Login ID"),
+    *("Integration ID", "Root Account", "Section"),
+)
 
 
 @dataclass
@@ -116,13 +121,14 @@ def _moodle_column(
     roster: Roster, filled: Filled, lessons: list[str], named: str | None
 ) -> _Column:
     rows = [filled.rows[person.row] for person in roster.people]
-    index = _index_of(roster, filled, named) if named else moodle_grade_column(rows)
+    index, out_of = moodle_grade_columns(filled.rows[roster.header or 0], rows) or (None, None)
+    index = _index_of(roster, filled, named) if named else index
     if index is None:
         raise WrongCall(
             f"{roster.sheet.path} has no maximum grade, as when the assignment uses a scale. "
             "Set its grade type to Point and download the worksheet again, or use --column"
         )
-    return _Column(index, lessons, number("".join(rows[0][index + 1 :][:1])))
+    return _Column(index, lessons, out_of)
 
 
 def _named_column(roster: Roster, filled: Filled, lessons: list[str], named: str) -> _Column:
@@ -177,7 +183,7 @@ def _lesson_column(
 
 
 def _points_row(filled: Filled) -> list[str] | None:
-    return next((row for row in filled.rows if letters(row[0]) == "pointspossible"), None)
+    return next((row for row in filled.rows if "pointspossible" in map(letters, row)), None)
 
 
 def _under(filled: Filled, index: int) -> str:
@@ -193,22 +199,27 @@ def _finish(
     roster: Roster, filled: Filled, columns: list[_Column], maxima: dict[str, float]
 ) -> None:
     """Undo what a spreadsheet did to the template, which the LMS would refuse."""
-    del filled.rows[: roster.header]
     if not roster.lms:
+        del filled.rows[: roster.header]
         return
-    headings = filled.rows[0] = [tidy(cell) for cell in filled.rows[0]]
-    filled.rows[1:] = [
+    headings = [tidy(cell) for cell in filled.rows[roster.header or 0]]
+    students = {person.row for person in roster.people}
+    filled.rows = [headings] + [
         [re.sub(r"^(-?\d+),(\d\d?)$", r"\1.\2", cell) for cell in row]
-        for row in filled.rows[1:]
-        if [tidy(cell) for cell in row[:2]] != headings[:2]
+        for n, row in enumerate(filled.rows)
+        if n in students or any(_CANVAS_OWN_ROW.fullmatch(tidy(cell)) for cell in row)
     ]
-    if roster.lms == "canvas":
-        if (points := _points_row(filled)) is None:
-            points = [_POINTS_POSSIBLE] + [""] * (len(headings) - 1)
-            filled.rows.insert(1, points)
-        for column in columns:
-            if not tidy(points[column.index]):
-                points[column.index] = table.number(sum(maxima[name] for name in column.lessons))
+    if roster.lms != "canvas":
+        return
+    if (points := _points_row(filled)) is None:
+        points = [_POINTS_POSSIBLE] + [""] * (len(headings) - 1)
+        filled.rows.insert(1, points)
+    for column in columns:
+        if not tidy(points[column.index]):
+            points[column.index] = table.number(sum(maxima[name] for name in column.lessons))
+    rank = {heading: n for n, heading in enumerate(_CANVAS_FIRST)}
+    order = sorted(range(len(headings)), key=lambda n: rank.get(headings[n], len(rank)))
+    filled.rows = [[row[n] for n in order] for row in filled.rows]
 
 
 def _as_text(cell: str) -> str:

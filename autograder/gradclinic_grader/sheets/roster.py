@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from dataclasses import dataclass
 
 from gradclinic.commands import WrongCall
@@ -22,7 +23,7 @@ _HEADINGS = {
 }
 _STAFF = re.compile(r"teacher|instructor|\bta\b|grader|observer|designer", re.IGNORECASE)
 _NOT_A_STUDENT = re.compile(r"points possible|student, test|test student|total\b.*|#.*", re.I)
-_PARTICIPANT = re.compile(r"\D+?(\d+)")
+_PARTICIPANT = re.compile(r"(\D+?) ?(\d+)")
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Person:
 
     @property
     def label(self) -> str:
-        return self.name or next(iter(self.ids), "") or self.email or f"Participant {self.lms_id}"
+        return self.name or next(iter(self.ids), "") or self.email
 
 
 @dataclass(frozen=True)
@@ -60,37 +61,45 @@ def letters(text: str) -> str:
     return "".join(c for c in unicodedata.normalize("NFKD", text.casefold()) if c.isalnum())
 
 
-def moodle_grade_column(rows: list[list[str]]) -> int | None:
-    """Moodle translates the headings, but the grade always stands before the maximum grade."""
-    for column in reversed(range(2, len(rows[0]))):
-        highest = {number(row[column]) for row in rows}
-        if len(highest) == 1 and highest.pop():
-            return column - 1
+def moodle_grade_columns(headings: list[str], rows: list[list[str]]) -> tuple[int, float] | None:
+    """The index of a worksheet's grades, and the maximum grade.
+
+    Moodle translates the headings, but the grade always stands just before the maximum, which
+    is the last column to hold one number throughout.
+    """
+    english = [letters(heading) for heading in headings]
+    is_english = {"grade", "maximumgrade"} <= set(english)
+    for column in [english.index("maximumgrade")] if is_english else range(len(english))[:1:-1]:
+        [(highest, count)] = Counter(number(row[column]) for row in rows).most_common(1)
+        if highest and 2 * count > len(rows):
+            return english.index("grade") if is_english else column - 1, highest
     return None
 
 
 def _moodle(sheet: Sheet, rows: list[list[str]]) -> Roster | None:
-    listed = {n: found for n, row in enumerate(rows) if (found := _PARTICIPANT.fullmatch(row[0]))}
-    words = [re.sub(r"\d+", "", found[0]) for found in listed.values()]
-    word = max(set(words), key=words.count, default="")
-    listed = {n: found for n, found in listed.items() if re.sub(r"\d+", "", found[0]) == word}
+    at = next((row.index("Identifier") for row in rows[:20] if "Identifier" in row), 0)
+    listed = {n: found for n, row in enumerate(rows) if (found := _PARTICIPANT.fullmatch(row[at]))}
+    [(word, _)] = Counter([found[1] for found in listed.values()] or [""]).most_common(1)
+    listed = {n: found for n, found in listed.items() if found[1] == word}
     if not listed or not (first := min(listed)) or 2 * len(listed) < len(rows) - first:
         return None
-    grade = moodle_grade_column([rows[n] for n in listed])
-    is_english = letters(word) == "participant"
-    if not is_english and (grade is None or len(rows[0]) < 6 or len(word.strip()) < 3):
+    header = max(range(first), key=lambda n: sum(map(bool, rows[n])))
+    grade, _ = moodle_grade_columns(rows[header], [rows[n] for n in listed]) or (0, 0)
+    # Logins such as stu001 have the same shape as "Teilnehmer/in12", but no capital.
+    is_translated = 0 < grade < len(rows[0]) - 2 and len(word) > 2 and not word.islower()
+    if letters(word) != "participant" and not is_translated:
         return None
     # A worksheet for anonymous marking goes from the identifier straight to the status.
-    headings = _columns(rows[first - 1])
     has_emails = any("@" in cell for n in listed for cell in rows[n][: grade or None])
-    is_named = "name" in headings or has_emails or (grade or 0) > 3
+    names = _columns(rows[header]).get("name") or [1] * (has_emails or grade > 3)
     people = []
     for n, found in listed.items():
-        own = rows[n][1 : grade or None]
+        own = rows[n][: grade or None]
         email = next((cell for cell in own if "@" in cell), "")
-        ids = tuple(cell for cell in own[1 : own.index(email)] if cell) if email else ()
-        people.append(Person(n, rows[n][1] if is_named else "", email, ids, "moodle", found[1]))
-    return Roster(sheet, first - 1, "moodle", people)
+        ids = tuple(filter(None, own[2 : own.index(email)])) if email else ()
+        name = rows[n][names[0]] if names else ""
+        people.append(Person(n, name, email, (*ids, found[0]), "moodle", found[2]))
+    return Roster(sheet, header, "moodle", people)
 
 
 def _columns(row: list[str]) -> dict[str, list[int]]:
@@ -127,7 +136,7 @@ def _with_headings(sheet: Sheet, rows: list[list[str]]) -> Roster | None:
         ids = [_whole_number(sheet, n, id) for id in logins + ids]
         email = next((cell for cell in emails + ids if "@" in cell), "")
         is_other = _NOT_A_STUDENT.fullmatch(name or row[0]) or any(map(_STAFF.search, roles))
-        if row == rows[header] or is_other or not (name or ids or email):
+        if row == rows[header] or is_other or not letters(name + email + "".join(ids)):
             continue
         lms_id = _whole_number(sheet, n, row[headings.index("id")]) if is_canvas else ""
         people.append(Person(n, name, email, tuple(ids), "canvas" if lms_id else "", lms_id))
@@ -143,7 +152,7 @@ def _bare_list(sheet: Sheet, rows: list[list[str]]) -> Roster:
     people = [
         Person(n, email=cell) if "@" in cell else Person(n, cell, ids=(cell,))
         for n, (cell,) in enumerate(rows)
-        if cell and not _NOT_A_STUDENT.fullmatch(cell)
+        if letters(cell) and not _NOT_A_STUDENT.fullmatch(cell)
     ]
     return Roster(sheet, None, "", people)
 

@@ -19,8 +19,13 @@ class Answer:
 
 
 def find_answer(exercise: Exercise, pieces: list[Piece], outline: Outline) -> Answer:
-    own = [piece for piece in pieces if piece.slot is exercise.answer]
     starter = exercise.answer.code.meaning
+    own = [
+        piece
+        for piece in pieces
+        if piece.slot is exercise.answer
+        or (piece.slot is None and piece.code.meaning == starter != ())
+    ]
     blanks = [piece for piece in own if piece.code.meaning in (starter, ())]
     attempts = _attempts(exercise, pieces, outline, blanks)
     if attempts:

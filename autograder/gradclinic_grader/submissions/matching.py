@@ -33,6 +33,11 @@ class Piece:
         kept = [statement for statement in self.code.statements if not statement.check]
         return self.cell.source if len(kept) == len(self.code.statements) else joined(kept)
 
+    @property
+    def is_untouched_demo(self) -> bool:
+        slot = self.slot
+        return slot is not None and slot.role == "demo" and slot.node.source == self.cell.source
+
     def was(self, *roles: str) -> bool:
         return self.slot is not None and self.slot.role in roles
 
@@ -111,6 +116,8 @@ def _match_edited(pieces: list[Piece], outline: Outline) -> None:
         if piece.slot is None
         for slot in free
         if (slot.node.cell_type == "code") == piece.cell.is_code
+        # A good written answer is much like the model answer, but is not folded.
+        and (slot.role != "model-answer" or piece.cell.source.startswith("<details>"))
         and (likeness := fuzz.ratio(piece.cell.source, slot.node.source, score_cutoff=_ALIKE))
     ]
     for _, piece, slot in sorted(pairs, key=lambda pair: -pair[0]):

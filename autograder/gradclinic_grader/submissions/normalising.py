@@ -62,7 +62,8 @@ class Work:
 
 def normalise(file: NotebookFile, outline: Outline) -> Work:
     pieces = match(file.cells, outline)
-    answers = {id: find_answer(each, pieces, outline) for id, each in outline.exercises.items()}
+    code = [piece for piece in pieces if piece.cell.is_code and not piece.is_untouched_demo]
+    answers = {id: find_answer(each, code, outline) for id, each in outline.exercises.items()}
     written = {
         slot.exercise: find_written(slot, pieces, outline)
         for slot in outline.slots

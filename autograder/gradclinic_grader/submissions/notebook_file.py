@@ -154,9 +154,9 @@ def _json_cells(text: str, notebook: NotebookFile) -> list[Cell]:
 def _cell(raw: Any) -> Cell | None:
     source = _at(raw, "source")
     source = _at(raw, "input") if source is None else source
-    if isinstance(source, list) and all(isinstance(line, str) for line in source):
-        # Some tools write the lines without their ends.
-        source = ("" if any("\n" in line for line in source) else "\n").join(source)
+    if isinstance(source, list) and set(map(type, source)) <= {str}:
+        text = "".join(source)
+        source = text if "\n" in text else "\n".join(source)  # some tools drop the lines' ends
     if not isinstance(source, str):
         return None
     kind = raw.get("cell_type")
@@ -189,9 +189,11 @@ def _salvaged(text: str, notebook: NotebookFile) -> list[Cell]:
     notebook.repairs.append(f"the file was {'cut short' if is_cut else 'not valid JSON'}")
     text = _CHECKSUM.sub("", text)
     fields = list(islice(_FIELD.finditer(text), 4 * limits.CELLS))
-    cells, raw, lost = [], {}, False
+    cells: list[Cell] = []
+    raw: dict[str, Any] = {}
+    lost = False
     for found, following in zip(fields, [*fields[1:], None], strict=False):
-        if found[1] == "cell_type" and "cell_type" in raw:
+        if found[1] == "cell_type" and "cell_type" in raw:  # the cell before had no source
             raw, lost = {}, True
         try:
             end = following.start() if following else len(text)
@@ -223,9 +225,9 @@ def _both_sides(text: str, notebook: NotebookFile) -> list[Cell]:
         resolved = re.sub(r"(?m)^[<>]{7}.*$", "", _CONFLICT.sub(side, text))
         sides.append(_json_cells(resolved, notebook))
     first, second = sides
-    sources = [[cell.source for cell in cells] for cells in sides]
+    ours, theirs = ([cell.source for cell in cells] for cells in sides)
     merged: list[Cell] = []
-    for change, a, b, c, d in difflib.SequenceMatcher(None, *sources).get_opcodes():
+    for change, a, b, c, d in difflib.SequenceMatcher(None, ours, theirs).get_opcodes():
         merged += first[a:b] + ([] if change == "equal" else second[c:d])
     return merged
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from nbformat import NotebookNode
 
@@ -11,6 +12,7 @@ from gradclinic_grader.submissions.notebook_file import NotebookFile
 from gradclinic_grader.submissions.python_code import Code, analyse
 
 HEADING = re.compile(r"^# ?Exercise: *([a-z][a-z0-9-]*)", re.MULTILINE)
+_DEFINITION = re.compile(r"^(?:def|class) +(\w+)", re.MULTILINE)
 _CHECK_CALL = re.compile(r"""\bcheck\(\s*["']([a-z][a-z0-9-]*)["']""")
 
 
@@ -22,7 +24,10 @@ class Slot:
     node: NotebookNode
     role: str
     exercise: str
-    code: Code
+
+    @cached_property
+    def code(self) -> Code:
+        return analyse(self.node.source if self.node.cell_type == "code" else "")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,27 +40,34 @@ class Exercise:
 
 
 class Outline:
+    """Every lesson has one, but most are never handed in: so code is parsed only when needed."""
+
     def __init__(self, lesson: Lesson) -> None:
         self.lesson = lesson
         self.slots = [_slot(index, node) for index, node in enumerate(lesson.learner.cells)]
-        tests = {slot.exercise: slot for slot in self.slots if slot.role == "test"}
-        self.exercises = {
-            slot.exercise: _exercise(slot, tests[slot.exercise])
-            for slot in self.slots
-            if slot.role == "answer"
-        }
+        self.answers = {slot.exercise: slot for slot in self.slots if slot.role == "answer"}
         self.by_id = {slot.node.id: slot for slot in self.slots}
         self.by_text: dict[str, list[Slot]] = {}
         for slot in self.slots:
             self.by_text.setdefault(squeezed(slot.node.source), []).append(slot)
-        #: Every statement that we wrote, and so is no student's work.
-        self.given = {meaning for slot in self.slots for meaning in slot.code.meaning}
-        self.prose = {
-            squeezed(line)
-            for slot in self.slots
-            if slot.node.cell_type == "markdown"
-            for line in slot.node.source.split("\n")
-        }
+        starters = "\n".join(slot.node.source for slot in self.answers.values())
+        self.definitions = set(_DEFINITION.findall(starters))
+
+    @cached_property
+    def exercises(self) -> dict[str, Exercise]:
+        tests = [slot for slot in self.slots if slot.role == "test"]
+        return {test.exercise: _exercise(self.answers[test.exercise], test) for test in tests}
+
+    @cached_property
+    def given(self) -> set[str]:
+        """Every statement that we wrote, and so is no student's work."""
+        return {meaning for slot in self.slots for meaning in slot.code.meaning}
+
+    @cached_property
+    def prose(self) -> set[str]:
+        """Every line of our text."""
+        texts = [slot.node.source for slot in self.slots if slot.role == "text"]
+        return set(map(squeezed, "\n".join(texts).split("\n")))
 
 
 def recognise(notebook: NotebookFile, outlines: Sequence[Outline]) -> list[Outline]:
@@ -63,14 +75,13 @@ def recognise(notebook: NotebookFile, outlines: Sequence[Outline]) -> list[Outli
     code = "\n".join(cell.source for cell in notebook.cells)
     named = {*HEADING.findall(code), *_CHECK_CALL.findall(code)}
     named |= {cell.grade_id.removesuffix("-answer") for cell in notebook.cells}
-    defined = set(re.findall(r"^(?:def|class) +(\w+)", code, re.MULTILINE))
+    defined = set(_DEFINITION.findall(code))
     texts = {squeezed(cell.source) for cell in notebook.cells if 40 < len(cell.source) < 20_000}
 
     def evidence(outline: Outline) -> int:
-        exercises = outline.exercises.values()
         return (
-            3 * len(named & outline.exercises.keys())
-            + sum(bool(exercise.names & defined) for exercise in exercises)
+            3 * len(named & outline.answers.keys())
+            + len(defined & outline.definitions)
             + len(texts & outline.by_text.keys())
             + 2 * (notebook.lesson == outline.lesson.name)
         )
@@ -81,7 +92,7 @@ def recognise(notebook: NotebookFile, outlines: Sequence[Outline]) -> list[Outli
     return [
         outline
         for outline in outlines
-        if outline is best or 2 * len(named & outline.exercises.keys()) > len(outline.exercises)
+        if outline is best or 2 * len(named & outline.answers.keys()) > len(outline.answers)
     ]
 
 
@@ -91,8 +102,7 @@ def squeezed(text: str) -> str:
 
 def _slot(index: int, node: NotebookNode) -> Slot:
     about = node.metadata.gradclinic
-    code = analyse(node.source if node.cell_type == "code" else "")
-    return Slot(index, node, about.role, about.get("exercise", ""), code)
+    return Slot(index, node, about.role, about.get("exercise", ""))
 
 
 def _exercise(answer: Slot, test: Slot) -> Exercise:

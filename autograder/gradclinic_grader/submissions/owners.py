@@ -12,9 +12,10 @@ from dateutil import parser, tz
 from gradclinic_grader.submissions.download import ARCHIVE_SUFFIX, CHECKPOINTS, Download, File
 from gradclinic_grader.submissions.limits import MB, Unreadable
 
+# The 03 of ada_1234_03_detach.ipynb is a lesson's number, and no upload's.
 _CANVAS = re.compile(
-    r"(?:(?P<name>.*?)[_-])??(?:(?P<late>LATE|late)_)?(?P<id>[1-9]\d*|anon_[A-Za-z0-9]+)_"
-    r"(?:(?P<upload>[1-9]\d*)_(?P<file>.+)|(?P<entry>(?:text|link)\.html))"
+    r"(?:(?P<name>.*?)[_-])??(?:(?P<late>LATE|late)_)?(?P<id>\d+|anon_[A-Za-z0-9]+)_"
+    r"(?:(?P<upload>(?!0\d_)\d+)_(?P<file>.+)|(?P<entry>(?:text|link)\.html))"
 )
 _MOODLE = re.compile(
     r"(?P<name>(?:(?!_\d+_\d+_).)+?)_(?P<id>\d+)_assignsubmission_[a-z]+(?:_(?P<file>.*))?"

@@ -6,7 +6,7 @@ import symtable
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 _IPYTHON_LINE = re.compile(
     r"^([ \t]*)((?:\w+ *= *)?(?:%%?[A-Za-z]|![^=]).*|\?+[\w.]+|[\w.]+\?+|pip3? install .*)$",
@@ -33,15 +33,15 @@ class Code:
     statements: tuple[Statement, ...]
     parses: bool
 
-    @property
+    @cached_property
     def meaning(self) -> tuple[str, ...]:
         return tuple(statement.meaning for statement in self.statements if not statement.check)
 
-    @property
+    @cached_property
     def binds(self) -> frozenset[str]:
         return frozenset().union(*(statement.binds for statement in self.statements))
 
-    @property
+    @cached_property
     def uses(self) -> frozenset[str]:
         return frozenset().union(*(statement.uses for statement in self.statements))
 

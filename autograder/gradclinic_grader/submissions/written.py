@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from gradclinic_grader.submissions.matching import Piece
 from gradclinic_grader.submissions.outline import Outline, Slot, squeezed
 
+_MODEL_ANSWER = re.compile(r"<details>\s*<summary>A model answer.*</details>", re.DOTALL)
 _SENTENCE = 8  # words: less than this, far from the question, is a heading or a name
 
 
@@ -51,7 +52,7 @@ def _texts(
     """What each piece says, once. With an outline, lines that we wrote are left out."""
     texts = {}
     for piece in pieces:
-        lines = piece.cell.source.replace(slot.node.source, "").split("\n")
+        lines = _MODEL_ANSWER.sub("", piece.cell.source).replace(slot.node.source, "").split("\n")
         if piece.cell.is_code:
             lines = [re.sub(r"^\s*# ?", "", line) for line in lines]
         if outline and (own_words or not piece.cell.grade_id):
