@@ -429,16 +429,15 @@ def uneven(answer: Any) -> str:
     def plain(net: nn.Module) -> torch.optim.SGD:
         return torch.optim.SGD(net.parameters(), lr=0.2)
 
-    start, splits = SegNet(embed=False), (shards(2, 4), shards(3, 2))
+    start = SegNet(embed=False)
 
-    def train(rank: int, world_size: int) -> list[nn.Module]:
-        nets: list[nn.Module] = [copy.deepcopy(start) for _ in splits]
-        for net, data in zip(nets, splits, strict=True):
-            answer(DistributedDataParallel(net), plain(net), data[rank])
-        return nets
+    def train(data: list[list[Batch]], rank: int, world_size: int) -> nn.Module:
+        answer(DistributedDataParallel(start), plain(start), data[rank])
+        return start
 
     hang = "One rank has run out of batches, and no longer answers the other's all-reduces."
-    for data, *nets in zip(splits, *on_ranks(train, hang=hang), strict=True):
+    for data in shards(2, 4), shards(3, 2):
+        nets = on_ranks(partial(train, data), hang=hang)
         in_step(nets, f"All ranks must end with the weights of the last to finish. {BYPASSED}")
         shortest = min(map(len, data))
         cut = train_alone(start, [shard[:shortest] for shard in data], optimiser=plain)
