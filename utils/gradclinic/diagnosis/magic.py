@@ -30,7 +30,7 @@ def _run_cell(shell: Any, line: str, cell: str) -> Any:
         raise UsageError("%%diagnose takes no arguments. Start your code on the next line.")
     # IPython takes off the magic's line and blank lines. With them, the numbers are the editor's.
     source = "\n" + cell[: len(cell) - len(cell.lstrip("\n"))] + shell.transform_cell(cell)
-    name = shell.compile.cache(source, shell.execution_count)
+    name = shell.compile.cache(source, shell.displayhook.prompt_count)
     tree = shell.transform_ast(shell.compile.ast_parse(source, filename=name))
     last = None
     if tree.body and isinstance(tree.body[-1], ast.Expr):

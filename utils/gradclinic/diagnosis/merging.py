@@ -30,8 +30,11 @@ def merge(results: Iterable[Result]) -> Result:
 
 
 def _same_cause(first: Finding, second: Finding) -> bool:
-    # One line can hold two faults, but when two watchers blame it they describe the same one.
+    # One line can hold two faults, but two watchers that blame one line, or explain one error,
+    # describe the same.
     across_watchers = _is_parallel(first) != _is_parallel(second)
+    if across_watchers and first.explains_error and second.explains_error:
+        return True
     return first.place == second.place and (first.kind == second.kind or across_watchers)
 
 

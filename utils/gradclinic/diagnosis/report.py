@@ -127,13 +127,11 @@ def _finding_html(finding: Finding) -> str:
 
 
 def _picture_html(finding: Finding) -> str:
-    picture = getattr(finding, "picture", None)
-    if picture is None and (graph := getattr(finding, "graph", None)) is not None:
-        from gradclinic.graph import draw_faults
-
-        picture = draw_faults(graph)
-    if picture is None:
+    if finding.graph is None:
         return ""
+    from gradclinic.graph import draw_faults
+
+    picture = draw_faults(finding.graph)
     # As an image it survives the cleaning that JupyterLab gives a notebook that is not trusted.
     content = base64.b64encode(picture.svg.encode("utf-8")).decode("ascii")
     return (

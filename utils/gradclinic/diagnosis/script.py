@@ -105,7 +105,7 @@ def step_limit(steps: int | None) -> Iterator[None]:
 
 def _print_as_python_would(error: BaseException) -> None:
     """The traceback, without the frames that the watching added."""
-    ours = os.path.join(Path(__file__).parent, "")
+    ours = os.path.join(Path(__file__).parent.parent, "")
     shown = traceback.TracebackException.from_exception(error)
     shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(ours)]
     sys.stdout.flush()

@@ -50,7 +50,7 @@ class LineTracer:
     def _called(self, frame: FrameType, event: str, argument: Any) -> Any:
         if not self.running or torch_internals.starts_compiled_code(frame):
             self.stop()
-        elif is_user_frame(frame):
+        elif is_user_frame(frame) and not _is_generated(frame):
             # A generator is called again each time that it resumes, in the middle of a line.
             return self._follow(
                 frame.f_lineno if frame.f_code.co_flags & inspect.CO_GENERATOR else 0
@@ -79,3 +79,9 @@ class LineTracer:
             function(*arguments)
         except Exception:  # it would be raised in the user's line; findings are only less exact
             self.stop()
+
+
+def _is_generated(frame: FrameType) -> bool:
+    """The methods of a namedtuple or a dataclass have no lines that anyone could edit."""
+    code = frame.f_code
+    return code.co_filename == "<string>" and code.co_name.startswith(("__", "<lambda>"))

@@ -16,6 +16,7 @@ from gradclinic.diagnosis.parallel import loader_worker, torch_internals
 from gradclinic.diagnosis.parallel.loader_notes import LoaderPass, Obstacle
 from gradclinic.diagnosis.parallel.rules import repeated_items, same_random_numbers, unsendable
 from gradclinic.diagnosis.parallel.values import attributes
+from gradclinic.diagnosis.recording.graphs import Label
 from gradclinic.diagnosis.user_code import is_user_file, user_place
 from gradclinic.parallel.virtual.patches import Patches
 
@@ -87,9 +88,16 @@ class LoaderWatcher:
         for _, part in attributes(dataset):
             if isinstance(part, torch.Tensor) and not isinstance(part, torch.nn.Parameter):
                 with torch_internals.unseen():
-                    if part.requires_grad and (place := self._tensor_made_at(part)):
+                    if part.requires_grad and (
+                        place := self._tensor_made_at(part) or _computed_at(part)
+                    ):
                         self._held_at[loader_made_at] = place
                         return
+
+
+def _computed_at(tensor: torch.Tensor) -> Place | None:
+    notes = tensor.grad_fn.metadata.values() if tensor.grad_fn else ()
+    return next((note.site.place for note in notes if isinstance(note, Label)), None)
 
 
 def _defined_at(function: Any) -> Place | None:

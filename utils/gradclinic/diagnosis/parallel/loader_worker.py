@@ -71,7 +71,7 @@ class _Worker:
         self._at_start: dict[str, int] = {}
         self._changed_at: dict[str, Place] = {}
         self._seeded_at: dict[str, Place] = {}
-        # The queue's own handler prints the error and drops the batch, for which torch waits forever.
+        # The queue's own handler drops the batch, and torch then waits for it forever.
         self._queue._on_queue_feeder_error = self._could_not_send
 
     def __getattr__(self, name: str) -> Any:

@@ -14,7 +14,7 @@ from gradclinic.diagnosis.parallel.values import parts
 
 
 class Origins:
-    """Give `after_line` to a LineTracer. A value belongs to the first line after which it is seen."""
+    """Give `after_line` to a LineTracer. A value belongs to the first line that shows it."""
 
     def __init__(self, given: Any = ()) -> None:
         self._seen: dict[int, tuple[Callable[[], Any], Place | None]] = {}

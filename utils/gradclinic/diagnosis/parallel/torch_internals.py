@@ -87,7 +87,7 @@ def torch_machinery_behind(frame: FrameType) -> str | None:
         if module == "torch.nn.parallel.distributed":
             found = "ddp"
         elif module == "torch.distributed.algorithms.join":
-            return found if caller.f_code.co_name == "notify_join_context" else "join"
+            return "ddp" if caller.f_code.co_name == "notify_join_context" else "join"
         elif not module.startswith(("torch.", "gradclinic.")):
             break
     return found

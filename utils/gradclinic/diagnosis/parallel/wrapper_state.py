@@ -97,11 +97,15 @@ class WrapperState:
             return because("replaced", successor, "replaced it after the wrap")
         if not parameter.requires_grad:
             return because("frozen", changed_at(parameter), "froze it after the wrap")
+        if len(owners) > 1 and isinstance(owners[-2], nn.MultiheadAttention):
+            owners.pop()  # it uses its `out_proj` without calling it
         ran_at = self.modules_run.get(id(owners[-1])) if len(owners) > 1 else None
         if name in self.output_of:
             role = f"feeds only `{self.output_of[name]}`, which the loss does not use"
             return because("output", ran_at, role)
-        if (cut := cut_at(parameter)) and (ran_at or name not in self.ever_arrived):
+        if (cut := cut_at(parameter)) and (
+            ran_at or (len(owners) == 1 and name not in self.ever_arrived)
+        ):
             return because("cut", cut.place, cut.role)
         if ran_at:
             return because("cut", ran_at, "ran it, but the gradient never came back here")

@@ -18,10 +18,10 @@ def find(history: History, error: BaseException | None) -> list[Finding]:
                     place=place,
                     message=f"DataParallel cannot gather `{output.path}`: {problem}.",
                     why="Each replica runs forward on its chunk of the batch. Their results are "
-                    f"then concatenated along dimension {call.dim}, which works only for tensors on "
-                    "the replicas' devices, in tuples, lists or dicts of one layout.",
+                    f"then concatenated along dimension {call.dim}, which works only for tensors "
+                    "on the replicas' devices, in tuples, lists or dicts of one layout.",
                     fix=fix,
-                    false_fix="Calling `net.module(x)`: the error goes, and so do all GPUs but one.",
+                    false_fix="Calling `net.module(x)`, which uses one GPU only.",
                     lesson="04_dataparallel",
                     related=related(
                         (call.returned_at, "returns it from each replica"),
@@ -52,7 +52,7 @@ def _fault(call: Gathering, output: Output) -> tuple[Place | None, str, str] | N
         return (
             call.returned_at,
             "the replicas return different lengths, keys or types there",
-            "Return the same layout for every chunk. Stack a result for each sample into one tensor.",
+            "Return the same layout for every chunk. Stack the samples' results into one tensor.",
         )
     others = {shape[: call.dim] + shape[call.dim + 1 :] for shape in output.shapes}
     if len(others) < 2 and len(set(map(len, output.shapes))) < 2:

@@ -130,14 +130,14 @@ def _other_cause(one: Journal, other: Journal) -> tuple[Place, str, str] | None:
         if guard := next((fork.place for fork in forks if fork.place in split), None):
             return guard, "only some ranks take the optimiser's step", "Step on every rank."
     for ours, theirs in zip(*steps, strict=False):
-        if ours.settings != theirs.settings:
-            if place := (ours if ours.scheduled else theirs).settings_made_at:
-                return (
-                    place,
-                    f"their learning rates differ: {ours.settings} and {theirs.settings}",
-                    "Give every rank the same settings. Step a scheduler on every rank, and "
-                    "average a metric over the ranks before the scheduler sees it.",
-                )
+        place = (ours if ours.scheduled else theirs).settings_made_at
+        if place and ours.settings != theirs.settings:
+            return (
+                place,
+                f"their learning rates differ: {ours.settings} and {theirs.settings}",
+                "Give every rank the same settings. Step a scheduler on every rank, and "
+                "average a metric over the ranks before the scheduler sees it.",
+            )
     if write := _first_odd_write(one, other, "gradients"):
         return (
             write.place,

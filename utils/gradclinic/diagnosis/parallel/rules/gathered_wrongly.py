@@ -20,7 +20,7 @@ def find(history: History, error: BaseException | None) -> list[Finding]:
             place=place,
             message=message,
             why=f"DataParallel takes dimension {call.dim} of every tensor for the batch: it splits "
-            "the inputs there, and concatenates the outputs there. One device gives another result.",
+            "the inputs there, and concatenates the outputs there, whatever they hold.",
             fix=fix,
             false_fix="Reshaping the gathered result until it fits, which mixes up the samples.",
             lesson="04_dataparallel",
@@ -77,7 +77,7 @@ def _batch_is_elsewhere(
         return None
     gathered = list(output.shapes[0])
     gathered[dim] = sum(sizes[dim])
-    message = f"`{output.path}` has shape {list(output.shapes[0])} in a replica, and is gathered to {gathered}"
+    message = f"`{output.path}` is {list(output.shapes[0])} in a replica, and {gathered} gathered"
     numbers = {int(number) for number in re.findall(r"\b\d+\b", str(error or ""))}
     failed_on_shapes = error is not None and bool(_ABOUT_SHAPES.search(str(error)))
     if chunks in sizes and chunks[0] > 1:
@@ -88,7 +88,7 @@ def _batch_is_elsewhere(
         if (likely and used and not flattened) or (failed_on_shapes and chunks[0] in numbers):
             return (
                 f"{message}: its batch is dimension {sizes.index(chunks)}, not {dim}.",
-                f"Return it with the batch in dimension {dim}, and transpose it back after the call.",
+                f"Return it with the batch in dimension {dim}, and transpose it after the call.",
             )
     elif failed_on_shapes and gathered[dim] in numbers and gathered[dim] != sum(chunks):
         return (

@@ -9,10 +9,11 @@ from gradclinic.diagnosis.parallel.control_flow import Fork, forks_over
 from gradclinic.diagnosis.parallel.records import Call, Group, Journal, Turn
 from gradclinic.diagnosis.parallel.wording import related
 
-_TRAINING = ("forward", "backward")
+_RANKING = ("backward", "forward", "collective", "evaluation", "wrap", "join")
+"""Of two calls that do not pair, the story is told from the side of the earlier in this list."""
 _WHY = (
     "A collective, such as the all-reduce in DDP's backward, pairs with whatever the other ranks "
-    "call next. Without a partner it waits until the timeout; with the wrong one it hangs or crashes."
+    "call next. With no partner, or the wrong one, it hangs or crashes."
 )
 
 
@@ -52,7 +53,7 @@ def first_conflict(journals: list[Journal]) -> Conflict | None:
                 answer = answers.get(position)
                 if not _pair(call, answer) if answer else position > last and call.kind != "join":
                     conflicts.append(
-                        (position, call.kind not in _TRAINING, one, call, other, answer)
+                        (position, _RANKING.index(call.kind), one, call, other, answer)
                     )
                     break
     return Conflict(*min(conflicts, key=lambda c: c[:2])[2:]) if conflicts else None
@@ -88,8 +89,8 @@ def _lone_evaluation(conflict: Conflict) -> Finding | None:
                     conflict,
                     "ranks-take-different-branches",
                     call.stack[0],
-                    f"Rank {one.rank} evaluates through the DDP wrapper, and rank {other.rank} does "
-                    "not. The wrapper's forward broadcasts, so it needs every rank.",
+                    f"Rank {one.rank} evaluates through the DDP wrapper, and rank {other.rank} "
+                    "does not. The wrapper's forward broadcasts, so it needs every rank.",
                     "Call the inner module for work that one rank does alone: `net.module(x)`.",
                 )
     return None
@@ -112,7 +113,8 @@ def _unequal_sizes(conflict: Conflict) -> Finding | None:
 def _parting(conflict: Conflict) -> Finding:
     one, other = conflict.one, conflict.other
     fork = _fork_that_split(conflict)
-    stuck = f"Rank {one.rank} {_doing(conflict.call)}, while rank {other.rank} {_doing(conflict.answer)}."
+    stuck = f"Rank {one.rank} {_doing(conflict.call)}, "
+    stuck += f"while rank {other.rank} {_doing(conflict.answer)}."
     if conflict.answer and conflict.answer.kind == "join":
         return _finding(
             conflict,

@@ -29,7 +29,7 @@ def find(watched: LoaderPass) -> list[Finding]:
                         "samples or augmentations repeat each other, in every epoch.",
                         fix="Draw from `torch`, `random` or `numpy.random`, which torch seeds in "
                         "each worker, or seed your generator with `get_worker_info().seed`.",
-                        false_fix="Seeding with the worker's id alone: every epoch is then the same.",
+                        false_fix="Seeding with the worker's id alone: all epochs are then alike.",
                         lesson="08_uneven_batches",
                         related=related(
                             (draw.seeded_at, "seeds it alike in every worker"),

@@ -30,7 +30,7 @@ def find(history: History, error: BaseException | None) -> list[Finding]:
                 place=place,
                 message=f"This line needs one value, but DataParallel gathered {count} into "
                 f"`{singles[0].path}`: one for each replica.",
-                why="Each replica reduces its own chunk of the batch, and gather only concatenates.",
+                why="Each replica reduces its own chunk, and gather only concatenates.",
                 fix=f"Reduce it after the call, as in `loss.mean()`. {_WEIGHTED}",
                 false_fix="`loss[0]` drops the other replicas' samples, and `loss.sum()` of means "
                 "scales the gradient by the number of GPUs.",
