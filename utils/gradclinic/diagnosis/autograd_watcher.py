@@ -10,8 +10,8 @@ from gradclinic.diagnosis.findings import Finding, Place, Related
 from gradclinic.diagnosis.recording import torch_internals as internals
 from gradclinic.diagnosis.recording.graphs import Backward, Walk
 from gradclinic.diagnosis.recording.leaves import Holder
-from gradclinic.diagnosis.recording.record import Failure, Listener, Record
-from gradclinic.diagnosis.recording.recorder import THREADS, Recorder
+from gradclinic.diagnosis.recording.record import THREADS, Failure, Listener, Record
+from gradclinic.diagnosis.recording.recorder import Recorder
 from gradclinic.diagnosis.recording.sites import Site
 from gradclinic.diagnosis.rule import Rule
 from gradclinic.diagnosis.rules import all_rules
@@ -72,6 +72,9 @@ class AutogradWatcher(Listener):
 
     def on_backward(self, backward: Backward, walk: Walk) -> None:
         list(self._ask(lambda rule: rule.on_backward(backward, walk)))
+
+    def on_late_write(self, backward: Backward, walk: Walk) -> None:
+        list(self._ask(lambda rule: rule.on_late_write(backward, walk)))
 
     def on_step(self, holder: Holder) -> None:
         list(self._ask(lambda rule: rule.on_step(holder)))

@@ -1,6 +1,6 @@
 """Find where a graph joins on to one that an earlier backward pass has run through.
 
-Four faults look alike to torch. They differ in how the old part came to be there.
+Five faults look alike to torch. They differ in how the old part came to be there.
 """
 
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ class Reuse(Enum):
     """Two losses of one step share it."""
     UNDETACHED = auto()
     """As SECOND_LOSS, but the first loss was not meant to train it."""
+    OUTDATED = auto()
+    """As SECOND_LOSS, but its weights have been updated between the two."""
 
 
 @dataclass(frozen=True)
@@ -76,13 +78,15 @@ def _classify(
     if earlier.site is backward.site or is_from_an_earlier_step(old, backward):
         if new and _tick(new) < earlier.tick and not has_stepped:
             return Reuse.SECOND_LOSS, earlier.site.place
-        if has_stepped or _only_revisits_leaves(record, walk, old, new):
+        if has_stepped or _only_revisits_leaves(record, walk, old):
             stored = old.label.stored_at
             return Reuse.HOISTED, stored.place if stored else _hoisted_line(made, backward.site)
     elif has_stepped and not _is_trained(record, old):
         came_from = next((site for each, site in old.label.passes if each is earlier), None)
         if came_from is not None:
             return Reuse.UNDETACHED, came_from.seen_from(earlier.site)
+    elif has_stepped and new and new.label and _has_saved_weights(old):
+        return Reuse.OUTDATED, new.label.site.seen_from(backward.site)
     return Reuse.SECOND_LOSS, earlier.site.place
 
 
@@ -107,12 +111,16 @@ def _hoisted_line(made: Site, backward: Site) -> Place | None:
     return made.seen_from(backward)
 
 
-def _only_revisits_leaves(record: Record, walk: Walk, old: Step, new: Step | None) -> bool:
+def _only_revisits_leaves(record: Record, walk: Walk, old: Step) -> bool:
     """Whether the new part trains what the last pass trained, as in gradient accumulation."""
-    fresh = downstream([old])[1:] if new else []
-    direct = [s for step in fresh for s in step.inputs if s is not old]
-    tensors = [s.leaf for step in direct for s in (step, *step.inputs) if s.leaf is not None]
+    fresh = set(walk.run) - set(upstream([old]))
+    tensors = [s.leaf for step in fresh for s in step.inputs if s.leaf is not None]
     return bool(tensors) and all(record.leaves.of(tensor).reached > 1 for tensor in tensors)
+
+
+def _has_saved_weights(old: Step) -> bool:
+    """A second layer saves its weight, to pass the gradient on to the first."""
+    return len({step.label for step in upstream([old]) if step.leaf is not None}) > 1
 
 
 def _is_trained(record: Record, old: Step) -> bool:

@@ -36,7 +36,10 @@ class Rule:
         return ()
 
     def on_backward(self, backward: Backward, walk: Walk) -> None:
-        """See `Listener` for when these three are called."""
+        """See `Listener` for when these four are called."""
+
+    def on_late_write(self, backward: Backward, walk: Walk) -> None:
+        pass
 
     def on_step(self, holder: Holder) -> None:
         pass

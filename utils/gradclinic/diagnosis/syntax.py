@@ -97,6 +97,8 @@ def keeper_of(made: Place, used: Place | None = None) -> Place | None:
     statement = _statement_at(made)
     if statement is None:
         return None
+    if _collects(statement):
+        return made
     names = _bound(statement)
     reader = _statement_at(used) if used else None
     for other in _inside(_enclosing(statement, _SCOPES)):
@@ -108,6 +110,29 @@ def keeper_of(made: Place, used: Place | None = None) -> Place | None:
             if is_container or (reader is not None and keepers & _mentioned(reader)):
                 return Place(made.file, other.lineno)
     return None
+
+
+def adder_to(container: str, file: str) -> Place | None:
+    """A line that adds to the list or the dictionary of this name."""
+    for node in ast.walk(_tree(file)):
+        match node:
+            case ast.Expr(ast.Call(ast.Attribute(owner, method))) if method in _COLLECTING:
+                pass
+            case ast.Assign([ast.Subscript(owner)]):
+                pass
+            case _:
+                continue
+        if re.search(rf"\b{re.escape(container)}\b", ast.unparse(owner)):
+            return Place(file, node.lineno)
+    return None
+
+
+def rebinds_itself(place: Place) -> bool:
+    """As in `w = w - step`."""
+    match _statement_at(place):
+        case ast.Assign([ast.Name(name)], ast.BinOp(left)):
+            return name in _mentioned(left)
+    return False
 
 
 def name_assigned(place: Place) -> str | None:
@@ -122,6 +147,15 @@ def sets_attribute(place: Place) -> bool:
     statement = _statement_at(place)
     parts = ast.walk(statement) if statement else ()
     return any(isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store) for n in parts)
+
+
+def _collects(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(_, method))):
+            return method in _COLLECTING
+        case ast.Assign(_, ast.ListComp() | ast.DictComp()):
+            return True
+    return False
 
 
 def _keeping(statement: ast.stmt) -> tuple[set[str], set[str]]:

@@ -35,7 +35,7 @@ def got_grad(record: Record, tensor: Tensor, gradient: Tensor | None, frame: Fra
     memory = record.writes.memory(gradient)
     memory.read_at, memory.gradient_of = site, leaf
     if leaf is not None:
-        leaf.is_inspected, leaf.read_era = True, record.clock.era
+        leaf.is_inspected, leaf.read_era, leaf.read_at = True, record.clock.era, site
 
 
 def set_grad(record: Record, tensor: Tensor) -> None:
@@ -97,7 +97,7 @@ def left_torch(record: Record, name: str, tensor: Tensor, value: Any, frame: Fra
             [tensor], cuts.through(cuts.cut(How.NUMBER, site.place, name), [tensor])
         )
     if trail:
-        cuts.escape(trail, site, value)
+        cuts.escape(trail, site, value, is_leaf=tensor.requires_grad and tensor.is_leaf)
         # The legacy constructors hide their result from us, so take it that it reaches the loss.
         if site.place and syntax.calls_legacy_constructor(site.place):
             for cut, bits in trail:

@@ -22,15 +22,14 @@ from gradclinic.diagnosis.recording.operations import (
     classify,
     tensors_in,
 )
-from gradclinic.diagnosis.recording.record import Failure, Record
-from gradclinic.diagnosis.recording.results import note_reads, note_result
+from gradclinic.diagnosis.recording.record import TRANSFORMS, Failure, Record
+from gradclinic.diagnosis.recording.results import note_poured, note_reads, note_result
 from gradclinic.diagnosis.recording.torch_internals import in_function_transform, unobserved
 from gradclinic.diagnosis.recording.writing import Writing, targets_of
 
 _IGNORED, _COMPUTES = Sort.IGNORED, Sort.COMPUTES
 _RELAYS = ("handle_torch_function", "__torch_function__")
 _NO_KEYWORDS: dict[str, Any] = {}
-TRANSFORMS = "What ran inside a torch.func transform, such as vmap or grad, was not watched."
 
 
 class CallWatcher(TorchFunctionMode):
@@ -60,11 +59,11 @@ class CallWatcher(TorchFunctionMode):
         is_plain = sort is _COMPUTES and not (
             kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None)
         )
-        before = None if is_plain else self._guarded(self._before, operation, args, kwargs, frame)
+        before = None if is_plain else record.quietly(self._before, operation, args, kwargs, frame)
         try:
             result = func(*args, **kwargs)
         except Exception as error:
-            self._guarded(self._failed, error, name, args, kwargs, frame)
+            record.quietly(self._failed, error, name, args, kwargs, frame)
             raise
         try:
             with unobserved():
@@ -76,14 +75,6 @@ class CallWatcher(TorchFunctionMode):
         except Exception as error:
             record.mishap(error)
         return result
-
-    def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
-        try:
-            with unobserved():
-                return action(*args)
-        except Exception as error:
-            self._record.mishap(error)
-            return None
 
     def _before(self, operation: Operation, args: Any, kwargs: Any, frame: FrameType) -> Any:
         """Note what the call is about to destroy."""
@@ -128,6 +119,7 @@ class CallWatcher(TorchFunctionMode):
                 attributes.got_data(record, args[0], result, frame)
             case Sort.SET_DATA:
                 attributes.set_data(record, args[0], before, frame)
+                note_poured(record, args[0], args[1:], frame)
             case Sort.SET_REQUIRES_GRAD:
                 attributes.set_requires_grad(record, args[0], before, frame)
             case Sort.LEAVES_TORCH:

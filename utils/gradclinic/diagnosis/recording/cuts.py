@@ -27,6 +27,7 @@ class How(Enum):
     DETACH = auto()
     NUMBER = auto()
     REWRAP = auto()
+    POURED = auto()
     NO_DERIVATIVE = auto()
     NO_GRAD = auto()
     INFERENCE = auto()
@@ -70,8 +71,7 @@ class Cuts:
         """The `no_grad` block, or its like, that was entered last."""
         self.escaped: dict[Cut, int] = {}
         """What has left torch since the last backward pass, as numbers or arrays."""
-        self.escaped_at: Place | None = None
-        self.escaped_value: object = None
+        self._last_escape: tuple[Place | None, float | None, bool] = None, None, False
         self._by_bit: list[Leaf] = []
 
     def cut(self, how: How, place: Place | None, operation: str = "") -> Cut | None:
@@ -106,27 +106,28 @@ class Cuts:
                 trail = joined(trail, other) if trail else other
         return trail
 
-    def escape(self, trail: Trail, site: Site, value: object) -> None:
+    def escape(self, trail: Trail, site: Site, value: object, *, is_leaf: bool) -> None:
         for cut, bits in trail:
             self.escaped[cut] = self.escaped.pop(cut, 0) | bits
-        self.escaped_at = site.place
-        self.escaped_value = value if isinstance(value, float) else None
+        self._last_escape = site.place, value if isinstance(value, float) else None, is_leaf
 
     def returned(self) -> Trail:
         """The trail of a number or an array that enters torch.
 
         Python numbers cannot be followed, so any that left in this step may be the source.
+        Before the forward pass, though, what enters is data.
         """
-        if not self._clock.is_mid_step:
+        if not (self._clock.is_mid_step or self._last_escape[2]):
             return ()
         return tuple(reversed(self.escaped.items()))[:_LONGEST_TRAIL]
 
     def may_have_escaped(self, number: float, site: Site) -> bool:
-        """Whether a number in a sum looks like a result that left torch, and not a constant."""
-        if number == self.escaped_value or site.place == self.escaped_at:
+        """Whether a number looks like a result that left torch, and not like a constant."""
+        place, value, is_leaf = self._last_escape
+        if number == value or site.place == place:
             return True
         is_summed = site.operation.strip("_") in ("add", "radd", "sub", "rsub", "setitem")
-        return is_summed and float(f"{number:.6g}") != number
+        return (is_summed or is_leaf) and float(f"{number:.6g}") != number
 
     def arrive(self, walk: Walk, backward: Site) -> None:
         """Note the trails that have led into a loss."""

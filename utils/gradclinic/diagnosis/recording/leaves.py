@@ -56,6 +56,7 @@ class Leaf:
     is_inspected: bool = False
     """Whether the user's code asked for its gradient."""
     read_era: int = -1
+    read_at: Site | None = None
     moved_by_hand: bool = False
 
     was_cleared: bool = False
@@ -138,7 +139,7 @@ class Leaves:
             if tensor.grad is not None:
                 leaf.was_fed, leaf.hungry_steps = True, 0
                 if not leaf.was_cleared:
-                    self._updated(tensor, leaf, site)
+                    self.updated(leaf, site)
             elif tensor.requires_grad:
                 leaf.hungry_steps += 1
         return holder
@@ -154,13 +155,12 @@ class Leaves:
         """Note a write by anything but an optimiser. Return whether it is a gradient step."""
         if site.operation == "copy_":
             leaf.is_untrained = False
-        if self._clock.era:
+        if self._clock.last_backward > leaf.made_tick:  # any earlier write only initialised it
             leaf.moved_by_hand = True
         if leaf.read_era != self._clock.era or not self._clock.era:
             return False
         self._clock.last_update = self._clock.now
-        if not leaf.was_cleared and (tensor := self.tensor_of(leaf)) is not None:
-            self._updated(tensor, leaf, site)
+        self.updated(leaf, site)
         return True
 
     def before_backward(self, site: Site) -> None:
@@ -186,10 +186,12 @@ class Leaves:
             leaf.replaces = replacement
             replacement.heir_is_held |= leaf.is_held
 
-    def _updated(self, tensor: torch.Tensor, leaf: Leaf, site: Site) -> None:
-        gradient = tensor.grad
-        if gradient is None or leaf.update_era == self._clock.era:
+    def updated(self, leaf: Leaf, site: Site) -> None:
+        """A leaf has moved along its gradient. Was that gradient cleared since the last time?"""
+        tensor = None if leaf.was_cleared else self.tensor_of(leaf)
+        if tensor is None or tensor.grad is None or leaf.update_era == self._clock.era:
             return
+        gradient = tensor.grad
         if leaf.updates and version(gradient) != leaf.gradient_version:
             leaf.stale_updates += 1
             leaf.accumulated_at = leaf.accumulated_at or self.last_backward

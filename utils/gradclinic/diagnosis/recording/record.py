@@ -1,12 +1,15 @@
 """All that is known of a run, and the moments at which the rules are asked to look."""
 
 import itertools
+import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from gradclinic.diagnosis.recording import torch_internals as internals
 from gradclinic.diagnosis.recording.census import take_census
 from gradclinic.diagnosis.recording.clock import Clock
 from gradclinic.diagnosis.recording.cuts import Cuts, Trail
@@ -17,6 +20,11 @@ from gradclinic.diagnosis.recording.modules import Modules, Setting
 from gradclinic.diagnosis.recording.shared_memory import SharedMemory
 from gradclinic.diagnosis.recording.sites import PILE, Site, Sites
 from gradclinic.diagnosis.recording.writes import Writes
+
+COMPILED = "Code inside torch.compile was not watched. Run once without it to check that part."
+SCRIPTED = "Code inside TorchScript was not watched. Run once without it to check that part."
+THREADS = "Code in other threads, such as DataParallel's replicas, was not watched."
+TRANSFORMS = "What ran inside a torch.func transform, such as vmap or grad, was not watched."
 
 _numbers = itertools.count()
 
@@ -53,6 +61,9 @@ class Listener:
     def on_backward(self, backward: Backward, walk: Walk) -> None:
         """A backward pass is about to run. Called for a site's first passes, then ever less."""
 
+    def on_late_write(self, backward: Backward, walk: Walk) -> None:
+        """Something was written during a backward pass, which has yet to run `walk`."""
+
     def on_step(self, holder: Holder) -> None:
         """An optimiser has stepped. Called for its first steps, then ever less."""
 
@@ -68,6 +79,7 @@ class Record:
         self.listener = listener
         self.key = f"gradclinic-{next(_numbers)}"
         """Where labels are in a node's metadata. Each run has its own, as it has its own clock."""
+        self.thread = threading.get_ident()
         self.clock = Clock()
         self.sites = Sites()
         self.writes = Writes()
@@ -85,7 +97,7 @@ class Record:
         self.empty_reads: dict[Site, EmptyRead] = {}
         self.unseen: dict[str, None] = {}
         """What could not be watched, in sentences."""
-        self.has_ended = self.has_failed = False
+        self.has_failed = False
         self._census_due = 0
 
     def label(self, node: Any, site: Site, trail: Trail) -> Label:
@@ -111,6 +123,19 @@ class Record:
             self._census_due = self.clock.now + 1
             take_census(self.modules, self.leaves)
 
+    def is_elsewhere(self) -> bool:
+        """Whether the present call belongs to another thread, or to a function transform."""
+        return threading.get_ident() != self.thread or internals.in_function_transform()
+
+    def quietly(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Run our own code: no mode sees it, and its errors never reach the program."""
+        try:
+            with internals.unobserved():
+                return action(*args)
+        except Exception as error:
+            self.mishap(error)
+            return None
+
     def mishap(self, error: Exception) -> None:
         """The recorder itself has failed. The program goes on, and the report says so."""
         if len(self.unseen) < 8:
@@ -120,7 +145,6 @@ class Record:
             ] = None
 
     def close(self) -> None:
-        self.has_ended = True
         self.sites.stop_at(None)
         self.shared.regions.clear()
         self.writes.clear()

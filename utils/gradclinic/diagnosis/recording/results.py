@@ -49,13 +49,12 @@ def label_node(
     cuts, shared = record.cuts, record.shared
     if shared.regions:
         shared.look()  # a write that came before this call must be dated before it
-    if site.first_era is None or record.clock.era - site.first_era < 4:
-        site.is_early(record.clock.era)
+    trail = cuts.inherited(inputs) if cuts.trails.by_id else ()
+    if site.is_early(record.clock.era):
         for tensor in inputs:
             shared.watch(tensor, site, frame)
-    trail = cuts.inherited(inputs) if cuts.trails.by_id else ()
-    if cuts.escaped:
-        trail = _with_returned_numbers(record, trail, site, args)
+        if cuts.escaped:
+            trail = _with_returned_numbers(record, trail, site, args)
     return record.label(node, site, trail)
 
 
@@ -89,6 +88,13 @@ def note_no_graph(
     if trail:
         for result in results:
             cuts.trails.put(result, trail)
+
+
+def note_poured(record: Record, leaf: Tensor, inputs: Any, frame: FrameType) -> None:
+    """Computed values are put into a leaf, by `.data` or under `no_grad`, and lose their graph."""
+    if sources := [tensor for tensor in inputs if tensor.grad_fn is not None]:
+        cut = record.cuts.cut(How.POURED, record.sites.at(frame, "data").place)
+        record.cuts.trails.put(leaf, record.cuts.through(cut, sources))
 
 
 def _cut_made_by(record: Record, site: Site, sources: list[Tensor], result: Tensor) -> Cut | None:

@@ -118,8 +118,11 @@ class SharedMemory:
     def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
         if self._line is None or (event == "call" and not is_user_frame(frame)):
             return None
-        with internals.unobserved():
-            self.look()
+        try:
+            with internals.unobserved():
+                self.look()
+        except Exception:  # it would be raised in the user's line
+            self.regions.clear()
         self._note_line(frame.f_back if event == "return" else frame)
         self._looks_left -= len(self.regions)
         if self._looks_left <= 0 or not self.regions:

@@ -14,6 +14,7 @@ from gradclinic.graph.torch_internals import is_custom
 unobserved = torch._C.DisableTorchFunction
 """A context in which no mode and no tensor subclass sees what we read."""
 
+running_node = torch._C._current_autograd_node
 in_function_transform = torch._C._are_functorch_transforms_active
 
 SET_GRAD_ENABLED = "_set_grad_enabled"
@@ -113,6 +114,16 @@ def module_caller(frame: FrameType | None) -> FrameType | None:
 
 def is_module_call(frame: FrameType) -> bool:
     return frame.f_code.co_filename == _MODULE_CALL_FILE and frame.f_code.co_name == "_call_impl"
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    )
 
 
 def registered(module: nn.Module, name: str) -> nn.Module | torch.Tensor | None:

@@ -69,6 +69,11 @@ class Memory:
     def __init__(self) -> None:
         self.writes: deque[Write] = deque(maxlen=8)
 
+    @property
+    def forgotten(self) -> int:
+        """Writes from before this tick may have been dropped."""
+        return self.writes[0].tick if len(self.writes) == self.writes.maxlen else 0
+
 
 class Writes:
     def __init__(self) -> None:
@@ -117,11 +122,12 @@ def bytes_in(tensor: torch.Tensor, span: tuple[int, int]) -> torch.Tensor:
     return window.set_(tensor.untyped_storage(), span[0], (span[1] - span[0],)).clone()
 
 
-def first_change(tensor: torch.Tensor, writes: list[Write]) -> Write | None:
+def first_change(tensor: torch.Tensor, writes: list[Write], *, is_whole: bool) -> Write | None:
     """The first of `writes` that changed `tensor`, unless it now holds what it held before them.
 
     The writes are undone on a copy, latest first. So a clamp that clamps nothing, a write to
-    the other half of a buffer and a value that was put back all count as no change.
+    the other half of a buffer and a value that was put back all count as no change. If the
+    list is not whole, any earlier state may be the original, as in a finite-difference check.
     """
     if not writes or tensor.numel() == 0 or tensor.is_meta:
         return None
@@ -146,6 +152,8 @@ def first_change(tensor: torch.Tensor, writes: list[Write]) -> Write | None:
             ]
         earlier = _elements(tensor, state)
         if not torch.equal(earlier, seen):
+            if not is_whole and torch.equal(earlier, present):
+                return None
             culprit, seen = write, earlier
     return None if torch.equal(seen, present) else culprit
 

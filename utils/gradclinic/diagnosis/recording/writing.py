@@ -7,6 +7,7 @@ import torch
 
 from gradclinic.diagnosis.recording import operations, results
 from gradclinic.diagnosis.recording import torch_internals as internals
+from gradclinic.diagnosis.recording.graphs import Backward, Walk
 from gradclinic.diagnosis.recording.record import Record
 from gradclinic.diagnosis.recording.writes import (
     LARGEST_COPY,
@@ -16,7 +17,7 @@ from gradclinic.diagnosis.recording.writes import (
     bytes_in,
     span_of,
 )
-from gradclinic.graph.torch_internals import base_of
+from gradclinic.graph.torch_internals import base_of, is_custom
 
 Tensor = torch.Tensor
 _CLEARING = ("zero_", "fill_", "copy_", "__setitem__", "_foreach_zero_")
@@ -76,14 +77,31 @@ class Writing:
             name = "max_norm" if write.route is Route.MAX_NORM else "inplace"
             write.setting = record.modules.setting_behind(self._frame, name)
         self._memory.writes.append(write)
-        if self._memory.is_exposed or write.route is Route.STATISTICS:
-            # Updates between steps are frequent, and harm no graph unless one was carried over.
-            record.wants_walk |= record.clock.is_mid_step and self._memory.is_exposed
+        # Writes between steps are frequent, and harm no graph unless one was carried over.
+        record.wants_walk |= record.clock.is_mid_step and self._memory.is_exposed
         note_owner(record, self._memory, write)
         if self._old_values is not None and not torch.equal(self._old_values, target):
             self._note_changed_input()
         if write.route in (Route.IN_PLACE, Route.DATA):
             self._note_new_history(args, inputs)
+        leaf = self._memory.leaf and record.leaves.tensor_of(self._memory.leaf)
+        if leaf is not None and self._site.operation in ("copy_", "__setitem__"):
+            results.note_poured(record, leaf, inputs[1:], self._frame)
+        if record.running_backward is not None:
+            self._look_again(record.running_backward)
+
+    def _look_again(self, backward: Backward) -> None:
+        """The graph was checked as backward began, but a hook or a checkpoint writes later."""
+        if not self._site.is_early(self._record.clock.era) or self._memory.gradient_of:
+            return
+        nodes = []
+        if torch.is_grad_enabled() and self._target.grad_fn is not None:
+            nodes = [self._target.grad_fn]  # a checkpoint is computing its forward pass again
+        elif self._memory.is_exposed and (node := internals.running_node()) is not None:
+            # A custom backward may do as it likes with what it has saved for itself.
+            nodes = [n for n, _ in node.next_functions if n] if is_custom(node) else [node]
+        with Walk(nodes, self._record.key) as walk:
+            self._record.listener.on_late_write(backward, walk)
 
     def _is_functional_call(self) -> bool:
         """As in `F.relu(x, inplace=True)`: it reads like a module, and misleads like one."""
@@ -114,6 +132,7 @@ def note_owner(record: Record, memory: Memory, write: Write) -> None:
     if memory.leaf is not None:
         if write.route is Route.STEP:
             write.is_update = True
+            record.leaves.updated(memory.leaf, write.site)
         elif write.route is not Route.MAX_NORM:
             write.is_update = record.leaves.written(memory.leaf, write.site)
     if memory.gradient_of is not None:

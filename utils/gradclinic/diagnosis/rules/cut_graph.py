@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from gradclinic.diagnosis.findings import Finding
 from gradclinic.diagnosis.recording.cuts import Cut, How
+from gradclinic.diagnosis.recording.graphs import Backward, Walk
 from gradclinic.diagnosis.recording.leaves import Holder, Leaf
 from gradclinic.diagnosis.recording.record import Record
 from gradclinic.diagnosis.rule import Rule, names, related
@@ -17,6 +18,11 @@ class CutGraph(Rule):
     def __init__(self, record: Record) -> None:
         super().__init__(record)
         self._blamed: dict[Leaf, tuple[Cut, Holder]] = {}
+
+    def on_backward(self, backward: Backward, walk: Walk) -> None:
+        cuts = self.record.cuts.all.values()
+        if backward.site.count == 1 and any(c.how is How.CHECKPOINT and c.lost for c in cuts):
+            self.record.name_leaves()
 
     def on_step(self, holder: Holder) -> None:
         hungry = [leaf for leaf in holder.leaves if leaf.hungry_steps]
@@ -43,11 +49,19 @@ class CutGraph(Rule):
                 (holder.made_at, "made the optimiser that expects a gradient"),
             )
             yield cut_finding(cut, effect, *lines, is_rebinding=is_rebinding)
+        # Nobody checkpoints a block that is not meant to learn, so this needs no optimiser.
+        for cut in list(self.record.cuts.all.values()):
+            if cut.how is How.CHECKPOINT and not self.record.leaves.holders:
+                lost = self.record.cuts.leaves_in(cut.lost)
+                if lost and not any(leaf.reached for leaf in lost):
+                    lines = related((cut.backward, "ran backward, which stopped at the cut"))
+                    yield cut_finding(cut, f"no gradient reaches {names(lost)}", *lines)
 
 
 def _should_learn(leaf: Leaf, cut: Cut, holder: Holder) -> bool:
     if leaf.was_fed:  # a cut that begins later is a schedule, unless a copy took the leaf's place
-        return leaf.hungry_steps >= 2 and bool(cut.reborn & leaf.bit) and not leaf.is_parameter
+        is_copied = cut.how is How.REBINDING or bool(cut.reborn & leaf.bit)
+        return leaf.hungry_steps >= 2 and is_copied and not (leaf.is_parameter and leaf.home)
     # A teacher may share an optimiser with its student, through `model.parameters()`. It then
     # follows the student by a moving average, or it is in evaluation mode while the student is not.
     is_resting = leaf.home is not None and not leaf.home.is_training

@@ -13,7 +13,7 @@ from gradclinic.diagnosis.recording.torch_internals import has_complex_result, r
 from gradclinic.diagnosis.rule import Rule, names, picture, related
 from gradclinic.graph.structure import Graph
 
-_FLAT = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
+_FLAT = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn", "Normal", "Bernoulli", "Poisson")
 
 
 @dataclass
@@ -73,10 +73,10 @@ class FlatStep(Rule):
                     site.place,
                     f"`{site.operation}` has a derivative of zero, so the gradient of "
                     f"{names(leaves)} is always zero.",
-                    "A step function is flat between its jumps. The graph is whole, and nothing "
-                    "flows through it.",
+                    "Torch gives a step function, and a random draw, a derivative of zero. The "
+                    "graph is whole, and nothing flows through it.",
                     "Train on the values before this step, or pass the gradient straight "
-                    "through: `x + (x.round() - x).detach()`.",
+                    "through: `x + (x.round() - x).detach()`. For noise, use `mean + std * noise`.",
                     "A larger learning rate multiplies zero.",
                     "07_out_arguments",
                     related((blocked.backward, "ran backward")),

@@ -1,16 +1,20 @@
 """A running total, or a list, keeps alive the graph of every step, and no backward needs them."""
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from gradclinic.diagnosis import syntax
 from gradclinic.diagnosis.findings import Finding, Place
-from gradclinic.diagnosis.recording.graphs import Backward, Walk
+from gradclinic.diagnosis.recording.graphs import Backward, Label, Walk
+from gradclinic.diagnosis.recording.operations import tensors_in
 from gradclinic.diagnosis.recording.record import Record
 from gradclinic.diagnosis.recording.sites import PILE, Site
 from gradclinic.diagnosis.rule import Rule, related
-from gradclinic.graph.torch_internals import output_shapes
+from gradclinic.diagnosis.user_code import is_user_class, user_frame
+from gradclinic.graph.torch_internals import base_of, output_shapes
 
 _NEVER = 1 << 62
 
@@ -28,6 +32,7 @@ class _Pile:
     """When its middle member was made. A backward pass that goes back so far has a use for it."""
     is_chained: bool
     is_training: bool
+    keeper: Place | None
 
 
 class KeptGraphs(Rule):
@@ -58,9 +63,21 @@ class KeptGraphs(Rule):
             if last.leaves != glimpse.leaves or not (is_total or last.size == glimpse.size):
                 site.next_look = 4 * site.count
                 return
-        self._piles[site] = _Pile(labels[PILE // 2].tick, is_chained, is_training)
+        keeper = site.place if is_chained else self._keeper(site, labels[0])
+        self._piles[site] = _Pile(labels[PILE // 2].tick, is_chained, is_training, keeper)
         site.next_look = _NEVER
         self.record.wants_walk = True
+
+    def _keeper(self, site: Site, oldest: Label) -> Place | None:
+        """The line that stores the site's results, found by their container or by their name."""
+        frame = user_frame()
+        for name, container in _containers(frame.f_globals if frame else {}):
+            items = container.values() if isinstance(container, dict) else container
+            tensors = (t for t in tensors_in(islice(items, 4 * PILE)) if base_of(t) is t)
+            if frame and any(self.record.label_of(tensor) is oldest for tensor in tensors):
+                if place := syntax.adder_to(name, frame.f_code.co_filename):
+                    return place
+        return next(filter(None, map(syntax.keeper_of, site.places)), None)
 
     def on_backward(self, backward: Backward, walk: Walk) -> None:
         if self._piles:
@@ -70,10 +87,9 @@ class KeptGraphs(Rule):
                     del self._piles[label.site]
 
     def findings(self) -> Iterable[Finding]:
-        record = self.record
         for is_training in (True, False):
-            # A program that stopped early may have been about to run backward.
-            if not is_training and (record.has_failed or not record.has_ended):
+            # A program that failed may have been about to run backward.
+            if not is_training and self.record.has_failed:
                 continue
             piles = [(s, p) for s, p in self._piles.items() if p.is_training == is_training]
             if piles:
@@ -83,14 +99,22 @@ class KeptGraphs(Rule):
                     yield finding
 
 
+def _containers(variables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The long lists and dictionaries among some variables, and among their attributes."""
+    for name, value in list(variables.items()):
+        is_object = is_user_class(type(value)) and hasattr(value, "__dict__")
+        for label, part in vars(value).items() if is_object else [(name, value)]:
+            if isinstance(part, list | dict | deque) and len(part) >= PILE - 1:
+                yield label, part
+
+
 def _is_scalar(node: Any) -> bool:
     return all(shape is not None and all(n == 1 for n in shape) for shape in output_shapes(node))
 
 
 def _finding(site: Site, pile: _Pile) -> Finding | None:
-    place: Place | None = site.place
-    if not pile.is_chained:
-        place = next(filter(None, map(syntax.keeper_of, site.places)), place)
+    # Outside training, a pile that no line of the user's is seen to keep may be a library's.
+    place = pile.keeper or (site.place if pile.is_training else None)
     if place is None:
         return None
     what = "This running value" if pile.is_chained else "What is stored here"

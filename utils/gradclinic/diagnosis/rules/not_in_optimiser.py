@@ -6,6 +6,8 @@ finding needs a sign that the parameter was meant to be in.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from gradclinic.diagnosis.findings import Finding, Place
@@ -51,9 +53,10 @@ class NotInOptimiser(Rule):
             self._remade.update({leaf.made_at for leaf in loose.values() if leaf.reached == 1})
 
     def on_step(self, holder: Holder) -> None:
-        if holder.steps <= 4 or any(leaf.home is None for leaf in self._loose if leaf.is_parameter):
-            if any(not leaf.is_held for leaf in self._loose):
-                self.record.name_leaves()
+        loose = [leaf for leaf in self._loose if not leaf.is_held]
+        is_unnamed = any(leaf.is_parameter and leaf.home is None for leaf in loose)
+        if loose and (holder.steps <= 4 or is_unnamed):
+            self.record.name_leaves()
 
     def explain(self, failure: Failure) -> Finding | None:
         if "empty parameter list" not in failure.message:
@@ -120,7 +123,8 @@ class NotInOptimiser(Rule):
                 return _Sign(leaf.unfrozen_at.place, cause, fix)
         if not leaf.is_parameter:
             return None
-        if wrong := _misdirected(holders):
+        lost = reduce(or_, (cut.lost for cut in self.record.cuts.all.values()), 0)
+        if wrong := _misdirected(leaf, holders, lost):
             place = _place(wrong)
             if home and home.model_made_at and leaf.made_tick > wrong.made_tick > 0:
                 place = home.model_made_at
@@ -153,18 +157,19 @@ def _joins(user: Step, trained: set[Step]) -> bool:
     """Whether a weight, perhaps transposed or cast first, meets a trained layer's result."""
     while user not in trained and len(user.inputs) == 1 and user.users:
         user = user.users[0]
-    return user in trained
+    return any(source in trained and source.leaf is None for source in user.inputs)
 
 
-def _misdirected(holders: list[Holder]) -> Holder | None:
-    """An optimiser none of whose parameters is used, or that only repeats an earlier one."""
+def _misdirected(leaf: Leaf, holders: list[Holder], lost: int) -> Holder | None:
+    """An optimiser none of whose parameters is in use, or that only repeats an earlier one."""
     for index, holder in enumerate(holders):
-        is_idle = not any(leaf.was_fed or leaf.reached or leaf.bit for leaf in holder.leaves)
+        is_idle = all(o.hungry_steps >= _STEPS and not o.bit & lost for o in holder.leaves)
+        is_alike = len(holders) == 1 or any(other.shape == leaf.shape for other in holder.leaves)
         is_twin = any(
             earlier.leaves == holder.leaves and _overlap(earlier, holder)
             for earlier in holders[:index]
         )
-        if is_idle or is_twin:
+        if (is_idle and is_alike) or is_twin:
             return holder
     return None
 

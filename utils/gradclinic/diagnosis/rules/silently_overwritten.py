@@ -35,6 +35,9 @@ class SilentlyOverwritten(Rule):
                     finding = describe(self.record, walk, backward, found, is_silent=True)
                     self._found[write.site] = finding
 
+    def on_late_write(self, backward: Backward, walk: Walk) -> None:
+        self.on_backward(backward, walk)
+
     def findings(self) -> Iterable[Finding]:
         return [finding for finding in self._found.values() if finding]
 
@@ -46,7 +49,8 @@ class SilentlyOverwritten(Rule):
                 writes = [w for w in writes if w.route in _UNCHECKED or w.before is not None]
             if memory is not None and step.is_labelled:
                 writes = [w for w in label.undeclared if w in memory.writes] + writes
-            if write := first_change(tensor, writes):
+            is_whole = memory is not None and memory.forgotten <= label.tick
+            if write := first_change(tensor, writes, is_whole=is_whole):
                 yield write
 
 

@@ -37,6 +37,13 @@ _WORDS = {
         "It takes only the values, so backward stops at the new tensor.",
         "Use the tensor as it is; to join several, use `torch.stack` or `torch.cat`.",
     ),
+    How.POURED: _Words(
+        "only the values are copied into a parameter",
+        "A parameter is a leaf. Backward ends there, wherever its values came from.",
+        "Use the computed tensor itself, as in `F.linear(x, weight)`, or through "
+        "`torch.func.functional_call`.",
+        "Wrapping it in `nn.Parameter` makes a new leaf, and cuts the graph too.",
+    ),
     How.NO_DERIVATIVE: _Words(
         "`{operation}` has no derivative",
         "A choice, a comparison, a sample or a cast to integers does not change smoothly with "

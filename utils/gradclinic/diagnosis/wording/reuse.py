@@ -12,7 +12,8 @@ _RETAIN = (
 _WORDS = {
     Reuse.CARRIED: (
         "A tensor is carried into the next step with its graph still attached.",
-        "Detach it where it crosses from one step to the next: `state = state.detach()`.",
+        "Detach it where it crosses from one step to the next: `state = state.detach()`. "
+        "A total or a list should start afresh at each step.",
         _RETAIN,
         "02_detach",
     ),
@@ -29,6 +30,14 @@ _WORDS = {
         "should not train the shared part, detach its input.",
         "`retain_graph=True` on the later call comes too late.",
         "01_computation_graphs",
+    ),
+    Reuse.OUTDATED: (
+        "This builds on a graph that has already been run backward, and whose weights have been "
+        "updated since.",
+        "If this loss should not train that part, detach it here. If it should, compute that "
+        "part again, or add the losses and step once.",
+        _RETAIN,
+        "02_detach",
     ),
     Reuse.UNDETACHED: (
         "This loss runs back into a network that it does not train, and frees the graph that "

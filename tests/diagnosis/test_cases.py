@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+from watched_programs import read_cases, run
+
+CASES = list(read_cases())
+FAULTS = [case for case in CASES if case.kind != "healthy"]
+
+
+def title(case):
+    return case.title
+
+
+def values(variables):
+    """The bytes of every tensor, gradient and module state that a program left behind."""
+    tensors = {}
+    for name, value in variables.items():
+        if isinstance(value, torch.nn.Module):
+            parts = [*value.named_parameters(name), *value.named_buffers(name)]
+            tensors.update(parts)
+        elif isinstance(value, torch.Tensor):
+            tensors[name] = value
+    tensors |= {f"{name}.grad": t.grad for name, t in tensors.items() if t.is_leaf}
+    return {
+        name: None if t is None else t.detach().to_dense().double().numpy().tobytes()
+        for name, t in tensors.items()
+    }
+
+
+def assert_watching_changed_nothing(watched, source):
+    random_state = torch.get_rng_state()
+    plain = run(source, watched=False)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert repr(watched.error) == repr(plain.error)
+    assert watched.printed == plain.printed
+    assert values(watched.variables) == values(plain.variables)
+    assert not [spot for spot in watched.blind_spots if "could not be recorded" in spot]
+
+
+@pytest.mark.parametrize("case", FAULTS, ids=title)
+def test_a_fault_gives_one_finding_on_the_line_to_change(case):
+    result = run(case.source)
+    assert [(f.kind, f.place.line) for f in result.findings] == [(case.kind, case.line)]
+    assert result.findings[0].explains_error == (result.error is not None)
+    assert_watching_changed_nothing(result, case.source)
+
+
+@pytest.mark.parametrize("case", CASES, ids=title)
+def test_a_repaired_or_healthy_program_gives_none(case):
+    result = run(case.repaired)
+    assert result.error is None
+    assert result.findings == []
+    if case.kind == "healthy":
+        assert_watching_changed_nothing(result, case.source)
