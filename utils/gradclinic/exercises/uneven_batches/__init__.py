@@ -1,0 +1,5 @@
+"""Checks and hints for lesson 08."""
+
+# Importing a module declares its exercises, so these stand in the notebook's order.
+# isort: off
+from gradclinic.exercises.uneven_batches import padding, loaders, case  # noqa: F401
