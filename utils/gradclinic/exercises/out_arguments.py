@@ -94,7 +94,7 @@ def raises(answer: Any) -> str:
             "add": "How many of the inputs have to require a gradient?",
             "into w": "Look at the second condition again: is it only about the inputs?",
             "no_grad": "Is there a graph to cut, while nothing is being recorded?",
-            "eval": "Does `layer(data)` require a gradient? Think of what `eval()` switches.",
+            "eval": "Does `layer(data)` require a gradient? What does `eval()` switch?",
             "compare": "What dtype does a comparison return, and can that have a gradient?",
             "topk": "`topk` has two results. Ask of each whether it has a derivative.",
         },
@@ -107,7 +107,7 @@ def raises(answer: Any) -> str:
     "Predictions into a table",
     hints=[
         "Will a gradient ever have to pass through `table`?",
-        "It will not, so `out=` can stay. But the model's forward pass must not be recorded either.",
+        "No, so `out=` can stay. But the model's forward pass must not be recorded either.",
         "Put the whole loop inside `with torch.no_grad():`.",
     ],
 )
@@ -414,7 +414,7 @@ def router(answer: Any) -> str:
         if expect.agree(result, blend):
             raise Miss(
                 "every expert has a share in each row",
-                "A soft selection trains the router, but it is another model. Keep the hard choice.",
+                "A soft selection trains the router, but is another model. Keep the hard choice.",
             )
         expect.behaves_like(answer, reference, router=gate, experts=experts, x=x)
     return "The choice stays hard, and the router learns through the confidence that it chose."

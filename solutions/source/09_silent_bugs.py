@@ -1,0 +1,838 @@
+# %% [markdown]
+# # 09 · Silent bugs: no error, and the wrong model
+#
+# > &lt;All keys matched successfully&gt;
+#
+# Run the next cell first. After it, you can start at any section.
+
+# %% role="setup"
+import warnings
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy, mse_loss
+from torch.utils.checkpoint import checkpoint
+
+from gradclinic import check, device, diagnose, draw, hint, progress  # noqa: F401
+from gradclinic.pictures.movement import movement
+from gradclinic.pictures.plots import curves
+from gradclinic.pictures.timeline import timeline
+
+DEVICE = device()
+torch.manual_seed(0)
+
+X = torch.linspace(-3, 3, 64, device=DEVICE)[:, None]
+Y = torch.sin(2 * X)
+
+
+def fit(model, optimiser, steps):
+    """Train on the wave (X, Y), and return the loss at each step."""
+    losses = []
+    for _ in range(steps):
+        loss = mse_loss(model(X), Y)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        losses.append(loss.item())
+    return losses
+
+
+# %% [markdown]
+# ## The case
+#
+# A small residual network learns a wave. Its weights are saved, and loaded into a new network, as
+# they would be on a server.
+
+
+# %%
+class Net(nn.Module):
+    def __init__(self, width, device):
+        super().__init__()
+        self.stem = nn.Linear(1, width, device=device)
+        self.blocks = [
+            nn.Sequential(nn.ReLU(inplace=True), nn.Linear(width, width, device=device))
+            for _ in range(3)
+        ]
+        self.gain = torch.ones(width, device=device, requires_grad=True)
+        self.head = nn.Linear(width, 1, device=device)
+
+    def forward(self, x):
+        h = self.stem(x)
+        for block in self.blocks:
+            h = h + self.gain * block(h)
+        return self.head(h)
+
+
+trained, loaded = Net(32, DEVICE), Net(32, DEVICE)
+losses = fit(trained, torch.optim.Adam(trained.parameters(), lr=0.02), steps=300)
+print(f"loss: {losses[0]:.3f} at first, {losses[-1]:.3f} at last")
+print(loaded.load_state_dict(trained.state_dict()))
+
+outputs = {"wave": Y, "trained": trained(X), "loaded": loaded(X)}
+curves(
+    {name: y.flatten().tolist() for name, y in outputs.items()},
+    at=X.flatten().tolist(),
+    x="x",
+    y="y",
+    caption="The trained network follows the wave. The loaded one is another function.",
+)
+
+# %% [markdown]
+# The loss fell, every key matched, and the served model is useless. The class has three faults.
+# None raises, and a falling loss hides them all: the parts that work make up for those that do not.
+#
+# By the end of this lesson you will be able to:
+#
+# - recognise seven faults that raise no error;
+# - test a model in three ways that need no error message;
+# - run `diagnose` on your own code, and know what it cannot see.
+#
+# It takes about an hour. If a check stops you, run `hint("the-exercise-id")` in a new cell.
+
+# %% [markdown]
+# ## 1. A module knows only what is registered
+#
+# The second layer here is in a plain list. It takes part in the forward pass. Will it get a
+# gradient? Will it learn?
+
+
+# %%
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(1, 8, device=DEVICE)
+        self.rest = [nn.Linear(8, 1, device=DEVICE)]
+
+    def forward(self, x):
+        return self.rest[0](self.first(x).tanh())
+
+
+model = Pair()
+weights = {"first.weight": model.first.weight, "rest[0].weight": model.rest[0].weight}
+before = {name: weight.detach().clone() for name, weight in weights.items()}
+fit(model, torch.optim.SGD(model.parameters(), lr=0.1), steps=20)
+
+print("rest[0] has a gradient:", model.rest[0].weight.grad is not None)
+print("state_dict:", list(model.state_dict()))
+movement(
+    {name: (weight - before[name]).norm().item() for name, weight in weights.items()},
+    caption="After 20 steps, the layer in the list is exactly where it began.",
+)
+
+# %% [markdown]
+# Autograd follows tensors wherever they are kept, so the gradient is there. But `parameters()`,
+# `state_dict()`, `.to()` and `eval()` follow only what is **registered**. Assigning to an attribute
+# registers a value if the value itself is an `nn.Module` or an `nn.Parameter`. It never looks inside.
+#
+# | to hold | use |
+# |---|---|
+# | several layers | `nn.ModuleList`, `nn.ModuleDict` or `nn.Sequential`, which are modules themselves |
+# | a tensor that learns | `nn.Parameter`, or `nn.ParameterList` for several |
+# | a tensor that is saved and moved, and does not learn | `self.register_buffer(name, tensor)` |
+#
+# On a GPU, a layer that `.to()` left behind raises a device error. Creating the layer on that
+# device, as the case does, ends the error and keeps the fault.
+#
+# ### Exercise: trained, saved, or lost?
+#
+# Each line is in a module's `__init__`. Answer `"trained"` if its tensors are in `parameters()`,
+# `"saved"` if they are only in `state_dict()`, and `"lost"` if they are in neither.
+#
+# ```python
+# self.a = {"cats": nn.Linear(4, 1), "dogs": nn.Linear(4, 1)}
+# self.b = nn.Sequential(*[nn.Linear(4, 4) for _ in range(2)])
+# self.c = torch.zeros(4, requires_grad=True)
+# self.d = nn.Parameter(torch.randn(4)) * 0.01
+# self.e = nn.Parameter(torch.randn(4) * 0.01)
+# self.register_buffer("f", torch.zeros(4))
+# ```
+
+# %% starter="silent-registered"
+fates = {"a": ..., "b": ..., "c": ..., "d": ..., "e": ..., "f": ...}
+
+# %% solution="silent-registered"
+# Only the type of the assigned value counts. A dict is no module, and a parameter times a number
+# is a plain tensor.
+fates = {"a": "lost", "b": "trained", "c": "lost", "d": "lost", "e": "trained", "f": "saved"}
+
+# %% test="silent-registered" points=1
+check("silent-registered", fates)
+
+# %% [markdown]
+# ## 2. An optimiser holds tensors, not names
+#
+# Here are two ways to set a layer's weight to zero, after its optimiser has been made. Will both
+# layers learn to fit a line?
+
+# %%
+runs = {}
+for way in ("weight.zero_()", "weight = nn.Parameter(zeros)"):
+    layer = nn.Linear(1, 1, bias=False).to(DEVICE)
+    optimiser = torch.optim.SGD(layer.parameters(), lr=0.03)
+    if way == "weight.zero_()":
+        with torch.no_grad():
+            layer.weight.zero_()
+    else:
+        layer.weight = nn.Parameter(torch.zeros_like(layer.weight))
+
+    runs[way] = []
+    for _ in range(20):
+        loss = mse_loss(layer(X), 2 * X)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        runs[way].append(loss.item())
+
+curves(
+    runs,
+    x="training step",
+    y="loss",
+    caption="The dashed line is flat: the optimiser still holds the old weight.",
+)
+
+# %% [markdown]
+# An optimiser reads `parameters()` once, and keeps those very tensors in its `param_groups`. The old
+# weight gets no gradient any more, and `step()` skips a tensor without one. The new weight gets
+# gradients that nobody reads.
+#
+# So write new values into the old tensor, or make the optimiser after the last change to the model.
+# If neither will do, tell the optimiser: `add_param_group` takes a dict such as `{"params": tensors}`.
+#
+# ### Exercise: a new head in the middle of training
+#
+# `replace_head` gives a model a fresh last layer, for another number of classes. Training goes on
+# with the **same** optimiser, and the loss even falls. Repair the function, so that all of the new head
+# learns, with the optimiser's usual settings. The rest of the model must keep learning, and keep its momentum.
+
+
+# %% starter="silent-replaced"
+def replace_head(model, optimiser, classes):
+    model.head = nn.Linear(model.head.in_features, classes, device=model.head.weight.device)
+
+
+# %% solution="silent-replaced"
+def replace_head(model, optimiser, classes):
+    model.head = nn.Linear(model.head.in_features, classes, device=model.head.weight.device)
+    # The shape has changed, so these must be new tensors. A new optimiser would lose the momentum.
+    optimiser.add_param_group({"params": model.head.parameters()})
+
+
+# %% test="silent-replaced" points=1
+check("silent-replaced", replace_head)
+
+# %% [markdown]
+# ## 3. A gradient that nobody clears
+#
+# `backward()` adds into the `.grad` of every leaf that it reaches. This loop clears the gradients,
+# and computes the same thing three times. Will it print the same thing three times?
+
+# %%
+layer = nn.Linear(1, 1).to(DEVICE)
+x = torch.ones(1, device=DEVICE, requires_grad=True)
+
+for _ in range(3):
+    layer.zero_grad()
+    layer(x).sum().backward()
+    print(f"weight.grad {layer.weight.grad.item():.3f}   x.grad {x.grad.item():.3f}")
+
+# %% [markdown]
+# A model's `zero_grad()` clears its own parameters, and an optimiser's clears those that it holds. An
+# input belongs to neither. The sum of its gradients still points roughly downhill, so a search that
+# uses it seems to work, until it overshoots.
+#
+# ### Exercise: codes that learn with their decoder
+#
+# Each example has a learned code, a row of `codes`, from which a decoder must rebuild it. The optimiser
+# holds only the decoder. Repair the loop, so that each step moves the caller's `codes` by `-0.5` times
+# **that step's** gradient. The decoder must learn as it does now.
+
+
+# %% starter="silent-input"
+def fit_codes(decoder, optimiser, codes, targets, steps):
+    for _ in range(steps):
+        optimiser.zero_grad()
+        mse_loss(decoder(codes), targets).backward()
+        optimiser.step()
+        with torch.no_grad():
+            codes -= 0.5 * codes.grad
+
+
+# %% solution="silent-input"
+def fit_codes(decoder, optimiser, codes, targets, steps):
+    for _ in range(steps):
+        optimiser.zero_grad()
+        # Whoever updates a leaf has to clear it, and no optimiser holds this one.
+        codes.grad = None
+        mse_loss(decoder(codes), targets).backward()
+        optimiser.step()
+        with torch.no_grad():
+            codes -= 0.5 * codes.grad
+
+
+# %% test="silent-input" points=1
+check("silent-input", fit_codes)
+
+# %% [markdown]
+# ## 4. A write that nobody counts
+#
+# An operation **saves** the tensors that its derivative needs. PyTorch counts the writes to each
+# tensor in its **version**, and backward raises if a saved one has changed (lesson 03). Here the write
+# comes from NumPy. The loss is $2w$, so its gradient is 2. What will backward say?
+
+# %%
+array = np.array([2.0], dtype=np.float32)
+w = torch.ones(1, requires_grad=True)  # on the CPU, where NumPy's memory is
+
+x = torch.from_numpy(array)
+loss = (w * x).sum()
+events = [("save", "w * x", x._version)]
+array[:] = 100
+events.append(("write", "array[:] = 100", x._version))
+loss.backward()
+events.append(("read", "backward()", x._version))
+
+print(f"loss {loss.item()}, w.grad {w.grad.item()}")
+timeline("x", events, caption="The line is flat: the write is not counted, so the read is allowed.")
+
+# %% [markdown]
+# `torch.from_numpy` and `torch.as_tensor` share the array's memory, and NumPy knows nothing of
+# versions. The loss is right, and the gradient belongs to other data.
+#
+# Cameras, simulators and file readers often refill one array. Moving the tensor to a GPU copies it,
+# and on the CPU `.to(device)` copies nothing. So this fault can come and go with the machine.
+#
+# ### Exercise: a sensor's readings
+#
+# `readings` yields the **same** float32 array each time, refilled with the next reading. The cell is
+# on the CPU. The loss has the right value. Repair its gradient.
+
+
+# %% starter="silent-numpy"
+def sequence_loss(cell, readings):
+    state = None
+    for reading in readings:
+        state = cell(torch.from_numpy(reading), state)
+    return state.square().mean()
+
+
+# %% solution="silent-numpy"
+def sequence_loss(cell, readings):
+    state = None
+    for reading in readings:
+        # The cell saves its input until backward, so it needs memory that the sensor cannot reach.
+        state = cell(torch.tensor(reading), state)
+    return state.square().mean()
+
+
+# %% test="silent-numpy" points=1
+check("silent-numpy", sequence_loss)
+
+# %% [markdown]
+# ## 5. A write that autograd accepts
+#
+# A residual block computes `h + branch(h)`. This branch ends in a layer of zeros, so the block should
+# return `h` as it is. The branch begins with a ReLU. Does `inplace=True` matter?
+
+# %%
+inputs, outputs = torch.linspace(-2, 2, 41, device=DEVICE)[:, None], {}
+for inplace in (False, True):
+    branch = nn.Sequential(nn.ReLU(inplace=inplace), nn.Linear(1, 1, bias=False)).to(DEVICE)
+    nn.init.zeros_(branch[1].weight)
+    h = inputs.clone()
+    outputs[f"inplace={inplace}"] = (h + branch(h)).flatten().tolist()
+
+curves(
+    outputs,
+    at=inputs.flatten().tolist(),
+    x="h",
+    y="h + branch(h)",
+    caption="Look left of 0: with the in-place ReLU, the shortcut has lost every negative value.",
+)
+
+# %% [markdown]
+# The addition runs last, and by then the ReLU has written into `h`. Nothing had saved the old `h`, so
+# autograd has no complaint. The gradient is even right, for a network that you did not mean to build.
+#
+# Versions protect what backward needs. They do not protect what **your code** needs later. An
+# in-place layer is safe only on a tensor that nobody else will read.
+#
+# ### Exercise: the output of every stage
+#
+# `stage_outputs` should return a list of what each stage of a backbone returned, with its graph, for
+# a decoder to use. The backbone is someone else's, and a stage may write into its input. Repair the
+# function. Leave `x`, and the stages and their settings, as they are.
+
+
+# %% starter="silent-shortcut"
+def stage_outputs(stages, x):
+    outputs = []
+    for stage in stages:
+        x = stage(x)
+        outputs.append(x)
+    return outputs
+
+
+# %% solution="silent-shortcut"
+def stage_outputs(stages, x):
+    outputs = []
+    for stage in stages:
+        # Every input has a second reader, the caller. A clone may be spoiled, and passes gradients.
+        x = stage(x.clone())
+        outputs.append(x)
+    return outputs
+
+
+# %% test="silent-shortcut" points=1
+check("silent-shortcut", stage_outputs)
+
+# %% [markdown]
+# ## 6. Going deeper: a checkpoint behind frozen inputs
+#
+# **Checkpointing** saves memory: a block keeps no activations, and runs again during backward. The
+# older, **reentrant** kind runs the block unrecorded, and puts one operation in the graph in its
+# place. Here the block's input needs no gradient, and its weight does. Which weights will learn?
+
+# %%
+block, head = nn.Linear(1, 4, bias=False).to(DEVICE), nn.Linear(4, 1, bias=False).to(DEVICE)
+
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    features = checkpoint(block, X, use_reentrant=True)
+print("Warning:", caught[-1].message)
+
+draw(
+    {"output": head(features)},
+    {"block": block, "head": head, "features": features},
+    caption="block.weight stands apart: the graph begins after the checkpoint.",
+)
+
+# %% [markdown]
+# An operation is recorded only if one of its inputs requires a gradient. The checkpoint's only input
+# is `X`; the weight is hidden inside the block. The head still learns, so backward does not raise, and
+# one warning in a long log is all that you get. It typically starts on the day that someone freezes
+# the first layers of a model.
+#
+# The newer kind, `use_reentrant=False`, records the block as usual, and only drops what it saved.
+#
+# ### Exercise: fine-tuning with checkpoints
+#
+# Repair `encode`, so that every block gets its gradients, whether the embedding is frozen or not. An
+# embedding that is not frozen must get its own. Keep each block checkpointed, and freeze or unfreeze nothing.
+
+
+# %% starter="silent-checkpoint"
+def encode(embedding, blocks, tokens):
+    h = embedding(tokens)
+    for block in blocks:
+        h = checkpoint(block, h, use_reentrant=True)
+    return h
+
+
+# %% solution="silent-checkpoint"
+def encode(embedding, blocks, tokens):
+    h = embedding(tokens)
+    for block in blocks:
+        # This kind records the block's own operations, so its weights are enough to start a graph.
+        h = checkpoint(block, h, use_reentrant=False)
+    return h
+
+
+# %% test="silent-checkpoint" points=1
+check("silent-checkpoint", encode)
+
+# %% [markdown]
+# ## 7. Going deeper: a fused step
+#
+# An optimiser's step writes to the weights, so a step between a forward pass and its backward
+# raises. `fused=True` does the same update in one fast kernel. Below, the loss is $w^2$ at $w = 3$, so
+# its gradient is 6. Will both optimisers raise?
+
+# %%
+for fused in (False, True):
+    w = nn.Parameter(torch.tensor([3.0]))
+    optimiser = torch.optim.SGD([w], lr=1.0, fused=fused)
+    w.grad = torch.ones(1)  # as if from the batch before
+
+    loss = w.square().sum()
+    optimiser.step()
+    optimiser.zero_grad()
+    try:
+        loss.backward()
+        outcome = f"gradient {w.grad.item()}"
+    except RuntimeError:
+        outcome = "backward raises"
+    print(f"fused={fused!s:6} w is now {w.item()}, at version {w._version}: {outcome}")
+
+# %% [markdown]
+# In PyTorch 2.13 on a CPU, the fused kernel writes without raising the version. Backward then uses the
+# new weight with the old forward pass, and gives 4. If your release raises both times, it counts that write.
+#
+# The fault is the order, and the repair is lesson 03's: forward, backward, and only then the step. If
+# an error went away when you switched to `fused=True`, it is still there. Run a new loop once without it.
+
+# %% [markdown]
+# ## 8. Three habits
+#
+# You cannot learn every silent fault by heart. These three tests take seconds, and each catches a
+# whole family.
+#
+# ### Is the gradient right? Nudge the input
+#
+# A **finite difference** needs only the forward pass, so it cannot share a mistake with backward:
+#
+# $$f'(w) \approx \frac{f(w + \varepsilon) - f(w - \varepsilon)}{2 \varepsilon}$$
+#
+# Is a smaller $\varepsilon$ always better? Here is its error on $e^w$, whose slope we know.
+
+# %%
+nudges, errors = [10.0**-power for power in range(1, 13)], {}
+for dtype in (torch.float32, torch.float64):
+    w = torch.tensor(1.0, dtype=dtype)
+    slopes = [((w + eps).exp() - (w - eps).exp()) / (2 * eps) for eps in nudges]
+    errors[str(dtype)] = [abs(slope.item() - np.e) for slope in slopes]
+
+curves(
+    errors,
+    at=np.log10(nudges),
+    x="log10 of ε",
+    y="error of the slope",
+    log=True,
+    caption="Find the lowest point of each line. Left of it, rounding swamps the difference.",
+)
+
+# %% [markdown]
+# Use float64, and an $\varepsilon$ near $10^{-6}$. That is what `torch.autograd.gradcheck` does. Switch
+# dropout off first, since both calls must compute the same function.
+#
+# ### Exercise: a gradient without autograd
+#
+# Write `numerical_gradient(f, x, eps)`. `x` is a float64 tensor of any shape, and may require a
+# gradient. `f` takes such a tensor and returns a 0-dim one. Apply the formula above to one element at
+# a time, and return the slopes, in the shape and dtype of `x`. Leave `x` exactly as it is.
+
+
+# %% starter="silent-differences"
+def numerical_gradient(f, x, eps):
+    raise NotImplementedError
+
+
+# %% solution="silent-differences"
+def numerical_gradient(f, x, eps):
+    # Each call gets a new tensor: adding eps to x and taking it off again would leave rounding behind.
+    slopes = torch.zeros_like(x)
+    with torch.no_grad():
+        for index in np.ndindex(x.shape):
+            nudge = torch.zeros_like(x)
+            nudge[index] = eps
+            slopes[index] = (f(x + nudge) - f(x - nudge)) / (2 * eps)
+    return slopes
+
+
+# %% test="silent-differences" points=2
+check("silent-differences", numerical_gradient)
+
+# %% [markdown]
+# ### Can it learn at all? Overfit one batch
+#
+# A network can learn a few examples by heart, even with random targets. If its loss on one small
+# batch does not go to nearly zero, suspect the code before the data. These two losses differ in one
+# pair of brackets.
+
+# %%
+x, y = torch.randn(8, 4, device=DEVICE), 3 + torch.randn(8, device=DEVICE)
+residuals = {"model(x)[:, 0] - y": lambda out: out[:, 0] - y, "model(x) - y": lambda out: out - y}
+runs = {text: [] for text in residuals}
+
+for text, residual in residuals.items():
+    model = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 1)).to(DEVICE)
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.03)
+    for _ in range(150):
+        loss = residual(model(x)).square().mean()
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        runs[text].append(loss.item())
+
+print(f"the variance of y: {y.var(correction=0):.3f}; the dashed line ends at {loss.item():.3f}")
+curves(
+    runs,
+    x="training step",
+    y="loss on one batch",
+    log=True,
+    caption="The dashed line falls at first, and then stops at a floor. On eight examples, a floor means a fault.",
+)
+
+# %% [markdown]
+# The shapes `[8, 1]` and `[8]` broadcast to `[8, 8]`, so every output is compared with every target,
+# and the best that it can do is their mean. The curve's shape is a clue. A line that is **flat** from
+# the start says that no update arrives. A **floor** says that the loss asks for something that the model cannot give.
+#
+# ### Exercise: a step that cannot overfit
+#
+# `train_step` should take one step on the mean cross-entropy of a classifier, and return that loss as
+# a number. `model` returns logits. The step has two faults. Run the check first: it tries to overfit
+# one batch, and shows you the curve.
+
+
+# %% starter="silent-overfit"
+def train_step(model, optimiser, x, labels):
+    predictions = model(x).softmax(dim=1)
+    loss = cross_entropy(predictions, labels)
+    loss.backward()
+    optimiser.zero_grad()
+    optimiser.step()
+    return loss.item()
+
+
+# %% solution="silent-overfit"
+def train_step(model, optimiser, x, labels):
+    # cross_entropy applies a softmax itself, and inputs between 0 and 1 could never make it sure.
+    loss = cross_entropy(model(x), labels)
+    # The gradient has to live from backward until the step.
+    optimiser.zero_grad()
+    loss.backward()
+    optimiser.step()
+    return loss.item()
+
+
+# %% test="silent-overfit" points=2
+check("silent-overfit", train_step)
+
+# %% [markdown]
+# ### Does everything move? Compare before and after
+#
+# A network with one dead layer can still overfit a batch. So take one real step, and look at what it
+# changed. Look at the values: in sections 1 and 2, the stuck weights had gradients.
+#
+# ### Exercise: what is stuck?
+#
+# Write `stuck(model, step)`. It calls `step()` once, and returns a list of the names, as in
+# `model.named_parameters()`, of the parameters that require a gradient and still have exactly their
+# old values. The smallest change to one element counts as a move.
+
+
+# %% starter="silent-stuck"
+def stuck(model, step):
+    raise NotImplementedError
+
+
+# %% solution="silent-stuck"
+def stuck(model, step):
+    # Without the clone, "before" would share the parameter's memory, and move along with it.
+    before = {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
+    step()
+    return [name for name, old in before.items() if torch.equal(model.get_parameter(name), old)]
+
+
+# %% test="silent-stuck" points=1
+check("silent-stuck", stuck)
+
+# %% [markdown]
+# This test sees only what is registered. So read the names in `named_parameters()` once, too, and
+# see that every layer is among them.
+#
+# ## False fixes
+#
+# **"Switch on anomaly mode."** It looks for a NaN in backward, and adds a traceback to an error. What
+# does it make of section 4's wrong gradient?
+
+# %%
+array, w = np.array([2.0], dtype=np.float32), torch.ones(1, requires_grad=True)
+
+with torch.autograd.set_detect_anomaly(True):
+    loss = (w * torch.from_numpy(array)).sum()
+    array[:] = 100
+    loss.backward()
+print("No complaint, and w.grad is", w.grad.item())
+
+# %% [markdown]
+# **"Hand the missing layers to the optimiser yourself."** They do learn then. Is the model mended?
+
+# %%
+model = nn.Module()
+model.layers = [nn.Linear(1, 1), nn.Dropout(0.5)]
+optimiser = torch.optim.SGD(model.layers[0].parameters(), lr=0.1)
+
+model.eval()
+print("saved:", list(model.state_dict()), "  dropout is still on:", model.layers[1].training)
+
+# %% [markdown]
+# The training is mended, and its result is still lost when the process ends.
+#
+# ## The case, closed
+#
+# ### Exercise: the network that was meant
+#
+# Repair the three faults. Each of the three blocks must add `gain` times a linear layer of `relu(h)` to
+# the **unchanged** `h`. Every layer and the gain must be trained and saved. Keep the constructor's
+# arguments, the four attribute names, and the gain's start at 1.
+
+
+# %% starter="silent-case"
+class Net(nn.Module):
+    def __init__(self, width, device):
+        super().__init__()
+        self.stem = nn.Linear(1, width, device=device)
+        self.blocks = [
+            nn.Sequential(nn.ReLU(inplace=True), nn.Linear(width, width, device=device))
+            for _ in range(3)
+        ]
+        self.gain = torch.ones(width, device=device, requires_grad=True)
+        self.head = nn.Linear(width, 1, device=device)
+
+    def forward(self, x):
+        h = self.stem(x)
+        for block in self.blocks:
+            h = h + self.gain * block(h)
+        return self.head(h)
+
+
+# %% solution="silent-case"
+class Net(nn.Module):
+    def __init__(self, width, device):
+        super().__init__()
+        self.stem = nn.Linear(1, width, device=device)
+        # The shortcut reads h after the block has run, so the ReLU may not write into it.
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.ReLU(), nn.Linear(width, width, device=device)) for _ in range(3)
+        )
+        # requires_grad speaks to autograd. Only the types Module and Parameter speak to the module.
+        self.gain = nn.Parameter(torch.ones(width, device=device))
+        self.head = nn.Linear(width, 1, device=device)
+
+    def forward(self, x):
+        h = self.stem(x)
+        for block in self.blocks:
+            h = h + self.gain * block(h)
+        return self.head(h)
+
+
+# %% test="silent-case" points=2
+check("silent-case", Net)
+
+# %% needs="silent-case"
+trained, loaded = Net(32, DEVICE), Net(32, DEVICE)
+fit(trained, torch.optim.Adam(trained.parameters(), lr=0.01), steps=300)
+loaded.load_state_dict(trained.state_dict())
+
+outputs = {"wave": Y, "trained": trained(X), "loaded": loaded(X)}
+curves(
+    {name: y.flatten().tolist() for name, y in outputs.items()},
+    at=X.flatten().tolist(),
+    x="x",
+    y="y",
+    caption="The three lines now lie on one another.",
+)
+
+# %% [markdown]
+# ### In your own words
+#
+# A colleague tests the **broken** `Net` in three ways. Finite differences agree with autograd. It
+# overfits one batch. `stuck` returns an empty list. Explain in a sentence each why the test misses the
+# faults, and name one test that would catch any of them.
+
+# %% [markdown] written="silent-explain" points=4
+# Finite differences test backward against the forward pass as it is written, and the gradients are
+# right for that network, even with its spoiled shortcut. It overfits because the stem and the head are
+# enough to fit a few points through fixed random blocks. `stuck` looks only at `named_parameters()`,
+# where the blocks and the gain do not appear. Loading the `state_dict` into a new `Net` and comparing
+# the outputs exposes the blocks.
+#
+# **Rubric**, one point each:
+#
+# - finite differences: the gradient is right, for the wrong function;
+# - overfitting: the layers that do learn make up for the rest;
+# - `stuck`: it cannot see what is not registered;
+# - a test that works: save, load and compare; read or count the parameters; compare a block with its formula.
+
+# %% [markdown]
+# ## Let `diagnose` look
+#
+# `diagnose` watches a program while it runs: what is saved, what is written, which leaves get a
+# gradient, and which of them an optimiser moves. Then it names the line to change. A few training
+# steps are enough. This model has the faults of sections 1 and 5.
+
+
+# %%
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Linear(1, 8, device=DEVICE)
+        self.blocks = [nn.Linear(8, 8, device=DEVICE)]
+        self.activation = nn.ReLU(inplace=True)
+        self.head = nn.Linear(8, 1, device=DEVICE)
+
+    def forward(self, x):
+        h = self.stem(x)
+        return self.head(h + self.blocks[0](self.activation(h)))
+
+
+with diagnose():
+    model = Residual()
+    fit(model, torch.optim.SGD(model.parameters(), lr=0.01), steps=4)
+
+# %% [markdown]
+# In a notebook, `%%diagnose` on a cell's first line does the same for the whole cell. It works once
+# `diagnose` has been imported. This cell has the faults of sections 2 and 4. Find their lines before
+# you run it.
+
+# %%
+# %%diagnose
+model = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1))
+optimiser = torch.optim.SGD(model.parameters(), lr=0.01)
+model[2] = nn.Linear(4, 3)
+frame = np.zeros((1, 2), dtype=np.float32)
+
+for step in range(4):
+    loss = model(torch.from_numpy(frame)).square().mean()
+    frame[:] = step + 1
+    optimiser.zero_grad()
+    loss.backward()
+    optimiser.step()
+
+# %% [markdown]
+# ### Your own code
+#
+# Replace the sound program below with a few steps of one of yours. Build the model and the optimiser
+# inside the cell, so that `diagnose` sees where they come from.
+
+# %%
+# %%diagnose
+model = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1)).to(DEVICE)
+losses = fit(model, torch.optim.SGD(model.parameters(), lr=0.01), steps=4)
+
+# %% [markdown]
+# A script needs no change at all. In a terminal, put the options first, then the script and its own
+# arguments:
+#
+# ```
+# gradclinic diagnose --steps 5 train.py --batch-size 8
+# ```
+#
+# `--steps 5` stops it after five optimiser steps. `--gpus 2` runs it on two virtual GPUs (lesson 04),
+# and `--ranks 2` in two processes (lesson 05).
+#
+# A report without findings is no proof. `diagnose` sees only the code that ran, and it does not know
+# what you meant: a second softmax, or a loss that broadcasts, is sound autograd. Keep the three habits.
+
+# %% [markdown]
+# ## Take-home card
+#
+# | symptom | cause | fix |
+# |---|---|---|
+# | a layer never moves, or a loaded model differs from the saved one | a plain list, dict or tensor is not registered | `nn.ModuleList`, `nn.ModuleDict`, `nn.Parameter` |
+# | a new layer has gradients, and never moves | the optimiser holds the old tensors | make the optimiser last, or `add_param_group` |
+# | an input's gradient grows at each step | no `zero_grad()` covers it | `x.grad = None` |
+# | the loss is right, and the gradient is wrong | a NumPy array was refilled before backward | copy it: `torch.tensor(array)` |
+# | a shortcut or a kept output has no negative values | an in-place ReLU wrote into it | `inplace=False`, or pass a clone |
+# | "None of the inputs have requires_grad=True" | a reentrant checkpoint behind frozen layers | `use_reentrant=False` |
+# | an in-place error that goes away with `fused=True` | a step between forward and backward | step after backward |
+# | the loss on one batch is flat, or has a floor | no update arrives, or the loss is not the one you meant | check the order of the step, the shapes, and what the loss expects |
+#
+# In PyTorch's docs: [modules](https://docs.pytorch.org/docs/stable/notes/modules.html),
+# [`torch.utils.checkpoint`](https://docs.pytorch.org/docs/stable/checkpoint.html) and
+# [gradcheck mechanics](https://docs.pytorch.org/docs/stable/notes/gradcheck.html).
+
+# %%
+progress()

@@ -1,0 +1,309 @@
+"""One exercise for each fault that raises no error."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss
+
+from gradclinic.checking import Lesson, Miss, expect
+
+lesson = Lesson("09_silent_bugs", "Silent bugs: no error, and the wrong model")
+
+
+@lesson.predict(
+    "silent-registered",
+    "Trained, saved, or lost?",
+    hints=[
+        "For each line, work out the type of the whole value on the right of the `=`.",
+        "Only a `Module` or a `Parameter` is registered. `requires_grad` plays no part in that.",
+        "An operation on a parameter returns a plain tensor. `Sequential` is a module.",
+    ],
+)
+def registered(answer: Any) -> str:
+    module: Any = nn.Module()
+    module.a = {"cats": nn.Linear(4, 1), "dogs": nn.Linear(4, 1)}
+    module.b = nn.Sequential(*[nn.Linear(4, 4) for _ in range(2)])
+    module.c = torch.zeros(4, requires_grad=True)
+    module.d = nn.Parameter(torch.randn(4)) * 0.01
+    module.e = nn.Parameter(torch.randn(4) * 0.01)
+    module.register_buffer("f", torch.zeros(4))
+    truth = dict.fromkeys("abcdef", "lost")
+    truth |= {name[0]: "saved" for name in module.state_dict()}
+    truth |= {name[0]: "trained" for name, _ in module.named_parameters()}
+    expect.predictions(
+        answer,
+        truth,
+        {
+            "a": "Is the assigned value itself a module, or does it only contain some?",
+            "b": "The list is unpacked into a call. What does that call return?",
+            "c": "`requires_grad` matters to autograd. What does a module look at?",
+            "d": "Which happens last, the wrapping or the product? What type does that give?",
+            "e": "Which happens last, the product or the wrapping? What type does that give?",
+            "f": "Look at the table's last row.",
+        },
+    )
+    return "A module goes by the type of the value that is assigned, and by nothing else."
+
+
+class _Classifier(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.body, self.head = nn.Linear(3, width), nn.Linear(width, 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.body(x).tanh())
+
+
+def _train(model: nn.Module, optimiser: torch.optim.Optimizer, x: Tensor) -> None:
+    for _ in range(3):
+        optimiser.zero_grad()
+        (model(x) - 1).square().mean().backward()
+        optimiser.step()
+
+
+@lesson.repair(
+    "silent-replaced",
+    "A new head in the middle of training",
+    hints=[
+        "Which tensors does the optimiser hold, after the assignment?",
+        "The caller keeps its optimiser, so you have to add the new head's tensors to that one.",
+        'After the assignment, call `optimiser.add_param_group({"params": ...})` for the new head.',
+    ],
+)
+def replaced(answer: Any) -> str:
+    for width, classes, lr in ((6, 4, 0.1), (5, 2, 0.03)):
+        model, x = _Classifier(width), torch.randn(8, 3)
+        optimiser = torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9)
+        _train(model, optimiser, x)
+        twin, twin_optimiser = copy.deepcopy((model, optimiser))
+        with expect.naming(
+            "more than one parameter group",
+            "the optimiser is given a parameter twice",
+            "It holds the rest of the model already. Add only what is new.",
+        ):
+            answer(model, optimiser, classes)
+        if model(x).shape != (8, classes) or torch.equal(model.head.weight, twin.head.weight):
+            raise Miss("the head is not replaced", f"Expected a fresh layer for {classes} classes.")
+        had_momentum = all(p in optimiser.state for p in model.body.parameters())
+        twin.head = copy.deepcopy(model.head)
+        twin_optimiser.add_param_group({"params": twin.head.parameters()})
+        before = expect.snapshot({"model": model})
+        with expect.naming(
+            "size of tensor|shape",
+            "the old head's tensors are given a new shape",
+            "The optimiser's momentum, and autograd's own records, still have the old one.",
+        ):
+            _train(model, optimiser, x)
+        _train(twin, twin_optimiser, x)
+        for name, parameter in model.named_parameters("model"):
+            if torch.equal(parameter, before[name]):
+                raise Miss(
+                    f"`{name}` does not learn",
+                    "It is where it was after three more steps with the caller's optimiser, which "
+                    "does not hold it. Making a new optimiser does not change the caller's.",
+                )
+        if not had_momentum:
+            raise Miss("the momentum is lost", "The optimiser's state for the body must stay.")
+        why = "Each parameter takes one step at a time, with the optimiser's own settings."
+        expect.same_values({"model": model}, {"model": twin}, why)
+    return "The optimiser holds the new tensors too, and has forgotten nothing about the rest."
+
+
+@lesson.repair(
+    "silent-input",
+    "Codes that learn with their decoder",
+    hints=[
+        "Backward adds into the `.grad` of every leaf. Which of them does `zero_grad()` clear?",
+        "No optimiser and no module holds `codes`, so you have to clear its gradient yourself.",
+        "Put `codes.grad = None` inside the loop, beside `optimiser.zero_grad()`.",
+    ],
+)
+def input_gradient(answer: Any) -> str:
+    def reference(
+        decoder: nn.Module, codes: Tensor, targets: Tensor, steps: int, memory: int
+    ) -> Tensor:
+        optimiser, slope = torch.optim.SGD(decoder.parameters(), lr=0.2), torch.zeros_like(codes)
+        for _ in range(steps):
+            codes = codes.detach().requires_grad_()
+            optimiser.zero_grad()
+            mse_loss(decoder(codes), targets).backward()
+            optimiser.step()
+            assert codes.grad is not None
+            slope = memory * slope + codes.grad
+            codes = codes - 0.5 * slope
+        return codes
+
+    for rows, width, steps in ((3, 2, 4), (2, 5, 6)):
+        decoder, targets = nn.Linear(width, 3), 3 * torch.randn(rows, 3)
+        codes, twin = torch.randn(rows, width, requires_grad=True), copy.deepcopy(decoder)
+        start = codes.detach().clone()
+        summed = reference(copy.deepcopy(decoder), start, targets, steps, memory=1)
+        wanted = reference(twin, start, targets, steps, memory=0)
+        answer(decoder, torch.optim.SGD(decoder.parameters(), lr=0.2), codes, targets, steps)
+        if torch.equal(codes, start):
+            raise Miss(
+                "the caller's `codes` do not move",
+                "Either their gradient is cleared before it is used, or the update goes to a new "
+                "tensor. It has to be written into the one that you were given.",
+            )
+        if expect.agree(codes, summed):
+            raise Miss(
+                "the codes move by the sum of all their gradients",
+                f"{expect.difference(codes, wanted)}\nNeither the optimiser's `zero_grad()` nor "
+                "the decoder's reaches `codes.grad`, and it needs clearing at every step.",
+            )
+        why = "One backward pass gives both gradients, and each is used once and cleared."
+        expect.same_values(
+            {"codes": codes, "decoder": decoder}, {"codes": wanted, "decoder": twin}, why
+        )
+    return "Every leaf that is updated is also cleared."
+
+
+def _sensor(sequence: Tensor) -> Iterator[numpy.ndarray]:
+    array = numpy.empty(sequence.shape[1:], dtype=numpy.float32)
+    for reading in sequence:
+        array[:] = reading.numpy()
+        yield array
+
+
+@lesson.repair(
+    "silent-numpy",
+    "A sensor's readings",
+    hints=[
+        "The cell saves each input for backward. What is in that memory when backward runs?",
+        "Each reading needs memory of its own, before the sensor yields the next.",
+        "`torch.tensor(reading)` copies. `from_numpy`, `as_tensor` and `detach()` do not.",
+    ],
+)
+def numpy_buffer(answer: Any) -> str:
+    def reference(cell: nn.Module, sequence: Any) -> Tensor:
+        state = cell(sequence[0])
+        for reading in sequence[1:]:
+            state = cell(reading, state)
+        return state.square().mean()
+
+    for steps, rows, width in ((4, 2, 3), (6, 1, 5)):
+        cell, sequence = nn.RNNCell(width, 4), torch.randn(steps, rows, width)
+        twin = copy.deepcopy(cell)
+        wanted = reference(twin, sequence)
+        loss = expect.tensor(answer(cell, _sensor(sequence)), "the loss", shape=())
+        last_only = reference(twin, [sequence[-1]] * steps)
+        if expect.agree(loss, last_only) and not expect.agree(loss, wanted):
+            raise Miss(
+                "every step sees the last reading",
+                "A list of the readings holds one array many times. Copy each as it arrives.",
+            )
+        expect.close(loss, wanted, "the loss", "Its value was right before.")
+        wanted.backward()
+        with expect.sound_graph():
+            loss.backward()
+        if _same_gradient(cell.bias_ih, twin.bias_ih):
+            why = (
+                "Only the weight that multiplies the readings is affected: backward found the last "
+                "reading in every saved input. `as_tensor`, `detach()`, `float()` and `.to()` all "
+                "leave the memory shared."
+            )
+        else:
+            why = "The loss must stay connected to every step."
+        expect.same_gradients({"cell": cell}, {"cell": twin}, why)
+    return "Each saved input has memory of its own, which the sensor cannot refill."
+
+
+def _same_gradient(mine: Tensor, theirs: Tensor) -> bool:
+    return (
+        mine.grad is not None and theirs.grad is not None and expect.agree(mine.grad, theirs.grad)
+    )
+
+
+@lesson.repair(
+    "silent-shortcut",
+    "The output of every stage",
+    hints=[
+        "Each tensor in the list is also the next stage's input. What may that stage do to it?",
+        "Give each stage a copy that it may spoil. The copy must still pass gradients back.",
+        "Call `stage(x.clone())`. That protects the caller's `x` as well.",
+    ],
+)
+def shortcut(answer: Any) -> str:
+    for count, width, layer in ((3, 6, nn.ReLU), (4, 5, nn.Hardswish)):
+        stages = nn.ModuleList(
+            nn.Sequential(layer(inplace=True), nn.Linear(width, width)) for _ in range(count)
+        )
+        source = torch.randn(8, width, requires_grad=True)
+        mine = {"stages": stages, "x": source}
+        twins, twin_source = copy.deepcopy((stages, source))
+        wanted = [twin_source]
+        for twin in twins:
+            wanted.append(twin(wanted[-1].clone()))
+        x = source.clone()
+        outputs = expect.several(answer(stages, x), count)
+        for output, right in zip(outputs, wanted[1:], strict=True):
+            if expect.agree(expect.tensor(output, "an output"), layer()(right)):
+                raise Miss(
+                    "the next stage overwrites an output",
+                    f"{expect.difference(output, right)}\nThe list holds the very memory that the "
+                    "next stage's activation writes into. `detach()` would share it too.",
+                )
+            expect.close(output, right, "an output", "Each stage reads the one before it.")
+        expect.unchanged({"x": x}, {"x": source.detach()}, "The first stage writes into it.")
+        if not all(getattr(stage.get_submodule("0"), "inplace", False) for stage in stages):
+            raise Miss(
+                "the stages' settings were changed",
+                "In a model of your own, `inplace=False` is right. This one is borrowed.",
+            )
+        weights = torch.randn(count, 8, width)
+        torch.stack(wanted[1:]).backward(weights)
+        with expect.sound_graph():
+            torch.stack(outputs).backward(weights)
+        why = "`clone()` copies and keeps the path. `detach()` and `.data` cut it."
+        expect.same_gradients(mine, {"stages": twins, "x": twin_source}, why)
+    return "Each stage writes into a copy that nobody else reads."
+
+
+@lesson.repair(
+    "silent-checkpoint",
+    "Fine-tuning with checkpoints",
+    hints=[
+        "With a frozen embedding, does the first checkpoint's input require a gradient?",
+        "The reentrant kind is recorded only if an input does. The other kind sees the weights.",
+        "Pass `use_reentrant=False`.",
+    ],
+)
+def checkpointed(answer: Any) -> str:
+    for count, frozen in ((3, True), (2, False)):
+        embedding, tokens = nn.Embedding(7, 4).requires_grad_(not frozen), torch.randint(7, (2, 5))
+        layers = [nn.Linear(4, 4) for _ in range(count)]
+        blocks = nn.ModuleList(nn.Sequential(layer, nn.Tanh()) for layer in layers)
+        mine: dict[str, nn.Module] = {"embedding": embedding, "blocks": blocks}
+        twin_embedding, twins = copy.deepcopy((embedding, blocks))
+        wanted = nn.Sequential(twin_embedding, *twins)(tokens)
+        runs: Counter[nn.Module] = Counter()
+        for layer in layers:
+            layer.register_forward_pre_hook(lambda module, _, runs=runs: runs.update([module]))
+        result = expect.tensor(answer(embedding, blocks, tokens))
+        expect.close(result, wanted, "the result")
+        if embedding.weight.requires_grad == frozen:
+            raise Miss(
+                "the embedding's `requires_grad` was changed",
+                "Unfreezing it does start a graph, but then the embedding is trained too.",
+            )
+        # As in real training, a head that learns keeps backward from raising.
+        head = torch.randn_like(wanted).requires_grad_()
+        for features in (wanted, result):
+            (features * head).sum().backward()
+        why = (
+            "A reentrant checkpoint is recorded only if its input requires a gradient, and "
+            "`requires_grad_()` on its result is too late. A `detach()` cuts off all before it."
+        )
+        expect.same_gradients(mine, {"embedding": twin_embedding, "blocks": twins}, why)
+        if any(runs[layer] < 2 for layer in layers):
+            raise Miss(
+                "a block is no longer checkpointed",
+                "The gradients are right, but a block ran only once, so it kept its activations.",
+            )
+    return "The blocks are in the graph whatever their input is, and still keep no activations."
