@@ -92,20 +92,19 @@ def _status(record: Record, marks: list[Mark], edition: str) -> tuple[Status, li
     run = record.run
     if run is None:
         return record.status, record.notes
-    flags = []
+    flags, notes = [], record.notes
     if record.status == "unreadable":
-        flags.append(
-            "the latest upload could not be graded, so this is the score of the one before"
-        )
+        why, notes = "; ".join(notes), []
+        flags.append(f"the latest upload was not graded ({why}): the score is of the one before")
     if not marks:
-        flags.append("its scores are no longer in the gradebook: grade this upload again")
+        flags.append("its scores are no longer in the gradebook: grade the upload again")
     elif not run.work:
-        flags.append("grading was interrupted: grade this upload again")
+        flags.append("this score is not final: grade the upload again")
     elif run.edition != edition:
-        flags.append("the lesson or its checks have changed since: grade this upload again")
+        flags.append("the lesson or its checks have changed since: grade the upload again")
     if outdated := [mark.exercise for mark in marks if mark.outdated]:
         flags.append(f"{', '.join(outdated)} changed after being marked: review it in Formgrader")
-    return "flagged" if flags or run.flagged else record.status, flags + record.notes + run.notes
+    return "flagged" if flags or run.flagged else record.status, flags + notes + run.notes
 
 
 def _sum(scores: list[float | None]) -> float:

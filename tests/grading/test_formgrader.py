@@ -23,7 +23,7 @@ def page():
         pytest.skip("needs chromium on PATH")
     with playwright.sync_playwright() as driver:
         page = driver.chromium.launch(executable_path=BROWSER).new_page()
-        page.set_default_timeout(180_000)
+        page.set_default_timeout(90_000)
         # Formgrader's pages would fetch MathJax from the web.
         page.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
         yield page
@@ -58,7 +58,11 @@ def test_a_mark_made_in_formgrader_survives_grading_and_reaches_the_export(room,
     room.grade(ann=work(written=written, triple="def triple(x):\n    return x"))
     server = start_lab(room.folder.course)
 
-    page.goto(f"{server['url']}formgrader/gradebook/{NAME}/{NAME}?token={server['token']}")
+    page.goto(f"{server['url']}lab?token={server['token']}")
+    page.get_by_role("menuitem", name="Nbgrader").click()
+    page.get_by_role("menuitem", name="Formgrader").click()
+    page.frame_locator("iframe").get_by_text(NAME).first.wait_for()
+    page.goto(f"{server['url']}formgrader/gradebook/{NAME}/{NAME}")
     page.get_by_role("link", name="Submission #1").click()
     page.wait_for_function("document.querySelector('#tiny-negate')?.placeholder === '4'")
     page.wait_for_load_state("networkidle")

@@ -6,16 +6,14 @@ Each is also made with no isolation, where it must succeed: else its failure wou
 import socket
 import sys
 import uuid
-from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 
 from gradclinic_grader.course import lesson_folders
-from gradclinic_grader.grading.workers import Workers
 from gradclinic_grader.kernels.kernel import Kernel, Settings
-from grading.tiny import FULL, NAME, Classroom, triple_that, work
+from grading.tiny import FULL, NAME, Classroom, isolated_by, triple_that, work
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux isolates")
 BOTH = pytest.mark.parametrize("mechanism", ["namespaces", "landlock"])
@@ -156,10 +154,6 @@ def test_grading_hides_the_gradebook_and_the_other_submissions(room, run):
 @pytest.mark.parametrize(("mechanism", "words"), [("none", "NOT isolated"), ("landlock", "partly")])
 def test_weaker_isolation_is_said_once(tmp_path, workers, run, capsys, mechanism, words):
     run(mechanism, "")
-
-    def submit(job):
-        return workers.submit(replace(job, settings=replace(job.settings, mechanisms=(mechanism,))))
-
-    results = Classroom(tmp_path, Workers(submit, workers.window)).grade(ann=work(), bob=work())
+    results = Classroom(tmp_path, isolated_by(mechanism, workers)).grade(ann=work(), bob=work())
     assert [result.score for result in results.values()] == [FULL, FULL]
     assert capsys.readouterr().err.count(words) == 1

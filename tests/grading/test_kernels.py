@@ -93,3 +93,30 @@ rows
     with Kernel(launcher, Settings(Limits(seconds=100)), 1) as kernel:
         reply = kernel.run(code)
     assert (reply.error, reply.outputs[-1], reply.tampered) == (None, ("text", "8"), ())
+
+
+@on_linux
+@pytest.mark.parametrize("mechanism", ["namespaces", "landlock"])
+def test_ranks_run_inside_the_isolation_without_a_new_python(launcher, mechanism):
+    code = """
+import psutil, torch
+from gradclinic import run_ranks
+
+def add(rank, world_size):
+    total = torch.tensor(rank + 1)
+    torch.distributed.all_reduce(total)
+    return total.item(), psutil.Process().cmdline() == command
+
+command = psutil.Process().cmdline()
+run_ranks(add, timeout=100)
+"""
+    settings = Settings(Limits(seconds=100), ranks=True, mechanisms=(mechanism,))
+    with Kernel(launcher, settings, 1) as kernel:
+        reply = kernel.run(code)
+        assert (reply.outputs, reply.tampered) == ((("text", "[(3, True), (3, True)]"),), ())
+        assert "ZeroDivisionError" in kernel.run("run_ranks(lambda rank, size: 1 / 0)").error[1]
+        # A setting that torch reads as it loads needs a server of its own, as in any notebook.
+        kernel.run("import os; os.environ['TORCH_SHOW_CPP_STACKTRACES'] = '0'")
+        assert (
+            kernel.run("run_ranks(add, timeout=100)").outputs[-1][1] == "[(3, False), (3, False)]"
+        )

@@ -60,6 +60,7 @@ def test_feedback_shows_the_code_the_explanation_and_the_picture(room):
     bob = page(room.feedback("bob"))
     assert "return 30 * x" in bob.text
     assert "Not yet: the factor is wrong\n\nIt was tried on" in bob.text
+    assert "run this cell again" not in bob.text
     assert "Passed: Double it" in bob.text
     assert [image["src"][:19] for image in bob("img")] == ["data:image/svg+xml;"]
     assert "could not be graded" in room.feedback("lost")
@@ -95,6 +96,7 @@ def test_the_overview_gives_pass_rates_mistakes_and_who_needs_a_look(room):
     rows = [" ".join(row.get_text(" ").split()) for row in overview("tr")]
     assert "Triple it tiny-triple 25% 1 of 4 1 the factor is wrong (2)" in rows
     assert rows[1].startswith("lost 90_tiny unreadable")
+    assert "The model answer" in overview.blockquote.text
     assert "Nothing from: absent." in overview.text
     counts = [bar.b.text for bar in overview.select(".bars > div")]
     assert counts == ["1", "", "", "", "", "2", "", "1"]

@@ -14,6 +14,7 @@ from gradclinic_grader.results import read_results
 from grading.tiny import (
     CHECKS,
     FULL,
+    LESSON,
     SOURCE,
     Classroom,
     course_of,
@@ -75,7 +76,7 @@ def test_a_broken_resubmission_is_flagged_and_a_mended_one_clears_it(room):
     room.grade(ann=work())
     result = room.grade(ann=b"\x00\x01 not a notebook", lessons=["90_tiny"])["ann"]
     assert (result.status, result.score) == ("flagged", FULL)
-    assert "score of the one before" in result.note
+    assert "score is of the one before" in result.note
     assert room.grade(ann=work())["ann"].status == "graded"
 
 
@@ -156,6 +157,15 @@ def test_a_failure_of_the_graders_own_gives_no_score_and_is_tried_again(tmp_path
     results = flaky.grade(ann=work("unlucky = 1"), bob=work())
     assert [(r.status, r.score) for r in results.values()] == [("unreadable", None), ("graded", 7)]
     assert Classroom(tmp_path, workers).grade()["ann"].score == FULL
+
+
+def test_zeros_from_a_check_that_fails_its_own_solution_are_flagged_and_not_kept(room):
+    broken = course_of(checks=CHECKS.replace("times(3, answer)", "open('not on this machine')"))
+    results = room.grade(broken, ann=work(), idle=LESSON.learner)
+    assert [result.status for result in results.values()] == ["flagged", "graded"]
+    assert "own solution fails tiny-triple here too" in results["ann"].note
+    assert room.grade(broken) == results
+    assert room.outcome.examined == 1
 
 
 def test_two_runs_on_one_folder_take_turns(tmp_path, workers):

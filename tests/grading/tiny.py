@@ -4,6 +4,7 @@ import copy
 import csv
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import nbformat
@@ -154,6 +155,15 @@ def triple_that(*lines):
 
 def cell(notebook, id):
     return next(each for each in notebook.cells if each.id == id)
+
+
+def isolated_by(mechanism, workers):
+    """The same workers, as on a system that offers only this kind of isolation."""
+
+    def submit(job):
+        return workers.submit(replace(job, settings=replace(job.settings, mechanisms=(mechanism,))))
+
+    return replace(workers, submit=submit)
 
 
 class Classroom:

@@ -15,6 +15,7 @@ from gradclinic_grader.grading.executed import executed, job_for, summarise
 from gradclinic_grader.grading.folder import OutputFolder
 from gradclinic_grader.grading.gradebook import open_gradebook
 from gradclinic_grader.grading.ledger import Ledger, claim
+from gradclinic_grader.grading.second_opinion import flag_broken_exercises
 from gradclinic_grader.grading.workers import Workers
 from gradclinic_grader.kernels.kernel import Settings
 from gradclinic_grader.kernels.launcher import NoKernel
@@ -56,6 +57,7 @@ def grade_class(
         with open_gradebook(folder) as gradebook:
             run = _ClassRun(batch, Ledger(folder, gradebook), workers, settings)
             run.grade()
+        flag_broken_exercises(folder, batch.lessons, workers, settings)
         results = read_results(out)
         write_reports(folder, results, batch.warnings)
     return Outcome(results, run.examined, run.unchanged)

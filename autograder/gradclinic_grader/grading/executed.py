@@ -1,6 +1,7 @@
 """From a normalised notebook to a job, and from its findings to a notebook to score."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from nbformat import NotebookNode, from_dict
@@ -25,7 +26,8 @@ def job_for(notebook: NotebookNode, ours: NotebookNode, settings: Settings) -> J
             if role == "demo" and cell.source not in unedited and _MIGHT_TAMPER.search(cell.source):
                 role = "helper"
             steps[place] = Step(role, cell.source, exercise_of(cell), cell.source in unedited)
-    return Job(steps, settings)
+    ranks = any("run_ranks" in step.source for step in steps.values())
+    return Job(steps, replace(settings, ranks=ranks))
 
 
 def role_of(cell: NotebookNode) -> str:

@@ -14,7 +14,7 @@ FORMAT = 1
 class Run:
     """What running a notebook showed. It holds for as long as `work` and `edition` do."""
 
-    work: str  # the submission's digest; empty while the gradebook is being changed
+    work: str  # the submission's digest; empty if it must be graded again
     edition: str  # a digest of the lesson and the checks
     notes: list[str] = field(default_factory=list)
     flagged: bool = False

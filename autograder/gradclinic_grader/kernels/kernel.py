@@ -21,6 +21,7 @@ class Settings:
     limits: Limits = Limits()
     hidden: tuple[str, ...] = ()  # folders to hide even where they lie inside Python's own
     checks: str = ""  # code that registers a teacher's private checks
+    ranks: bool = False  # whether to prepare for `run_ranks`; it works without, but slowly
     # The first of these that works on the machine is used. If none does, nothing is isolated.
     mechanisms: tuple[str, ...] = ("namespaces", "landlock")
 

@@ -126,5 +126,6 @@ def _environment() -> dict[str, str]:
         "GRADCLINIC_DEVICE": "cpu",
         "MPLBACKEND": "agg",
         "NBGRADER_EXECUTION": "autograde",
+        "PIP_NO_INDEX": "1",  # or pip would spend a cell's whole time retrying
         "USER": "student",
     }

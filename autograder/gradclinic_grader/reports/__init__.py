@@ -18,5 +18,5 @@ def write_reports(folder: OutputFolder, results: Sequence[Result], warnings: Seq
             page = feedback_page(result, notebook)
             write_whole(folder.feedback(result.student, result.lesson), page)
     lessons = {result.lesson for result in results}
-    released = {name: read_notebook(folder.notebook("release", name)) for name in lessons}
-    write_whole(folder.overview, overview_page(results, released, warnings))
+    solved = {name: read_notebook(folder.notebook("source", name)) for name in lessons}
+    write_whole(folder.overview, overview_page(results, solved, warnings))

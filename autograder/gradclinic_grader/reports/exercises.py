@@ -9,6 +9,8 @@ from nbformat import NotebookNode
 from gradclinic_grader.grading.executed import JOINER, exercise_of, role_of
 
 _LAST_HEADING = re.compile(r"(?s).*^#{2,} +(?:Exercise: *)?([^\n]+)(.*)", re.MULTILINE)
+# What a miss tells a learner to do next in a live notebook.
+_ADVICE = re.compile(r"\n\nEdit the answer cell above.*(\n.*hint.*)?\Z")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Exercise:
     title: str
     task: str  # the lesson's own Markdown
     answer: Shown
+    written: bool
     test: Shown = field(default_factory=Shown)
 
 
@@ -43,7 +46,8 @@ def read_exercises(notebook: NotebookNode | None) -> list[Exercise]:
             title, task = heading.groups() if heading else (id, text)
             title = title.replace("`", "").strip()
             title = title[0].upper() + title[1:] if heading and title else id
-            exercises[id], text = Exercise(id, title, task.strip(), _shown(cell)), ""
+            exercises[id] = Exercise(id, title, task.strip(), _shown(cell), role == "written")
+            text = ""
         elif role == "test" and id in exercises:
             exercises[id].test = _shown(cell)
     return list(exercises.values())
@@ -61,7 +65,7 @@ def _shown(cell: NotebookNode) -> Shown:
         if output.output_type == "stream":
             printed += output.text
         elif output.output_type == "error":
-            error = "\n".join(output.traceback)
+            error = _ADVICE.sub("", "\n".join(output.traceback))
         elif "image/svg+xml" in data:
             encoded = base64.b64encode(data["image/svg+xml"].encode()).decode()
             pictures.append(f"data:image/svg+xml;base64,{encoded}")

@@ -33,14 +33,15 @@ class _Lesson:
     median: float | None
     bars: list[tuple[str, int]]
     exercises: list[_ExerciseRow]
+    questions: list[Exercise]  # the written ones, with their model answers
 
 
 def overview_page(
-    results: Sequence[Result], released: Mapping[str, NotebookNode | None], warnings: Sequence[str]
+    results: Sequence[Result], solved: Mapping[str, NotebookNode | None], warnings: Sequence[str]
 ) -> str:
     lessons = [
-        _lesson(name, [result for result in results if result.lesson == name], released[name])
-        for name in sorted(released)
+        _lesson(name, [result for result in results if result.lesson == name], solved[name])
+        for name in sorted(solved)
     ]
     return render(
         "overview.html",
@@ -51,18 +52,20 @@ def overview_page(
     )
 
 
-def _lesson(name: str, results: list[Result], released: NotebookNode | None) -> _Lesson:
+def _lesson(name: str, results: list[Result], solved: NotebookNode | None) -> _Lesson:
     scores = [result.score for result in results if result.score is not None]
-    rows = [_row(exercise, results) for exercise in read_exercises(released)]
+    exercises = read_exercises(solved)
+    rows = [_row(exercise, results) for exercise in exercises if not exercise.written]
     median = statistics.median(scores) if scores else None
     bars = _bars(scores, results[0].max_score)
-    return _Lesson(name, results, median, bars, [row for row in rows if row.tried])
+    questions = [exercise for exercise in exercises if exercise.written]
+    return _Lesson(name, results, median, bars, [row for row in rows if row.tried], questions)
 
 
 def _row(exercise: Exercise, results: list[Result]) -> _ExerciseRow:
     passed, tried, untouched, mistakes = 0, 0, 0, Counter[str]()
     for result in results:
-        mark = next((m for m in result.marks if m.exercise == exercise.id and not m.written), None)
+        mark = next((m for m in result.marks if m.exercise == exercise.id), None)
         if mark is None or mark.score is None:
             continue
         tried += 1

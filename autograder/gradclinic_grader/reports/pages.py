@@ -1,12 +1,13 @@
 """Fill in the HTML templates. Every value is escaped, unless it is made into markup here."""
 
+import re
 from functools import lru_cache
 from typing import Any
 
 import jinja2
 import mistune
 import pygments
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
@@ -29,6 +30,11 @@ def _python(source: str) -> Markup:
     return Markup(pygments.highlight(source, _lexer, _formatter))
 
 
+def _with_code(text: str) -> Markup:
+    """A check's words, in which backticks mark code."""
+    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(text)))
+
+
 @lru_cache(maxsize=256)
 def _lesson_text(markdown: str) -> Markup:
     return Markup(_markdown(markdown))
@@ -42,7 +48,9 @@ _environment = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_environment.filters.update(python=_python, lesson_text=_lesson_text, number=number)
+_environment.filters.update(
+    python=_python, with_code=_with_code, lesson_text=_lesson_text, number=number
+)
 _environment.globals.update(
     palette=palette, code_colours=Markup("\n".join(_formatter.get_token_style_defs(".code")))
 )

@@ -17,7 +17,7 @@ import gradclinic
 from gradclinic.checking import catalogue, judging, progress_file
 from gradclinic.pictures import plots
 from gradclinic_grader.kernels import channel
-from gradclinic_grader.kernels.inside import colab
+from gradclinic_grader.kernels.inside import colab, rank_server
 from gradclinic_grader.kernels.inside.guard import Guard
 from gradclinic_grader.kernels.inside.outputs import Outputs
 from gradclinic_grader.kernels.inside.shell import GradingShell
@@ -30,6 +30,7 @@ _OUR_PACKAGES = ("checking", "exercises", "diagnosis", "graph", "parallel", "pic
 class Server:
     def __init__(self) -> None:
         self._shell = GradingShell.create()
+        self._is_warm = False
         colab.stand_in()
 
     def warm_up(self) -> None:
@@ -45,6 +46,7 @@ class Server:
         # The first optimiser loads torch's compiler, which takes as long as torch itself.
         torch.optim.SGD([torch.empty(0, requires_grad=True)]).zero_grad()
         plots.curves({"fonts": [1, 10]}, x="x", y="y", caption="Loads the fonts.", log=True)
+        self._is_warm = True
 
     def serve(
         self,
@@ -58,6 +60,8 @@ class Server:
         _seed(settings["seed"])
         catalogue.lessons()
         exec(settings["checks"], {})
+        if settings["ranks"] and self._is_warm:
+            rank_server.prepare(private=[requests, replies])
         limits, guard, pid = Limits(**settings["limits"]), Guard(scratch), os.getpid()
 
         def tell(**message: Any) -> None:

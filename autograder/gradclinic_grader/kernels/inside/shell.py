@@ -6,6 +6,7 @@ import getpass
 import re
 import subprocess
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -13,6 +14,7 @@ from typing import Any, NoReturn
 
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
+from IPython.core.error import UsageError
 from IPython.core.inputtransformer2 import TransformerManager
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
@@ -21,7 +23,19 @@ from gradclinic_grader.kernels.inside.outputs import Outputs, Stream
 from gradclinic_grader.kernels.limits import Limits
 
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_SKIPPED_MAGICS = ("pip", "conda", "mamba", "micromamba", "uv", "matplotlib", "debug", "pdb")
+# The student's machine had that package, file or magic. The rest of the cell may not need it.
+_NOT_ON_THIS_MACHINE = (ImportError, FileNotFoundError, UsageError)
+_SKIPPED_MAGICS = (
+    "pip",
+    "conda",
+    "mamba",
+    "micromamba",
+    "uv",
+    "matplotlib",
+    "debug",
+    "pdb",
+    "reset",
+)
 _FETCHES = re.compile(r"\b(pip3?|conda|mamba|micromamba|uv|apt|apt-get|wget|curl|git|gdown)\b")
 
 
@@ -44,16 +58,22 @@ class _LastValue(DisplayHook):
 class GradingShell(InteractiveShell):
     kernel = None  # libraries look for this attribute to tell a notebook from a terminal
     stream = Stream(Outputs(Limits()))
+    _announce: Callable[[int], None] | None = None
 
     @classmethod
     def create(cls) -> "GradingShell":
         config = Config()
         config.HistoryManager.enabled = False  # it would start a thread, and keep a file
-        config.HistoryManager.hist_file = ":memory:"
         config.DisplayFormatter.active_types = ["text/plain", "image/svg+xml", "image/png"]
-        shell = cls.instance(
-            config=config, display_pub_class=_Publisher, displayhook_class=_LastValue, cache_size=0
-        )
+        with tempfile.TemporaryDirectory() as profile:  # never the teacher's own
+            shell = cls.instance(
+                config=config,
+                ipython_dir=profile,
+                display_pub_class=_Publisher,
+                displayhook_class=_LastValue,
+                cache_size=0,
+            )
+        shell.db = {}  # where %cd and %store would keep files in the profile
         for name in _SKIPPED_MAGICS:
             shell.register_magic_function(_skip, magic_name=name)
         shell.user_ns.update(exit=sys.exit, quit=sys.exit)
@@ -61,15 +81,6 @@ class GradingShell(InteractiveShell):
         warnings.filterwarnings("ignore", "FigureCanvasAgg is non-interactive")
         warnings.filterwarnings("ignore", "To exit: use")
         return shell
-
-    def init_ipython_dir(self, ipython_dir: Any) -> None:
-        """Leave the teacher's own IPython profile alone. This and the next would create it."""
-
-    def init_profile_dir(self, profile_dir: Any) -> None:
-        pass
-
-    def init_virtualenv(self) -> None:
-        pass
 
     def _tee(self, channel: str) -> Any:
         """IPython 9 would keep all that is printed, however much, for its history."""
@@ -122,11 +133,9 @@ class GradingShell(InteractiveShell):
                 continue
             announce(index)
             shown = interactivity if node is nodelist[-1] else "none"
-            if await run([node], cell_name, shown, compiler, result):
-                # The student's machine had that package, or that magic. The answer may not need it.
-                error = result.error_in_exec
-                if not isinstance(error, ImportError) and type(error).__name__ != "UsageError":
-                    return True
+            failed = await run([node], cell_name, shown, compiler, result)
+            if failed and not isinstance(result.error_in_exec, _NOT_ON_THIS_MACHINE):
+                return True
         return False
 
     def showtraceback(self, *args: Any, **kwargs: Any) -> None:
@@ -141,7 +150,7 @@ class GradingShell(InteractiveShell):
     def enable_gui(self, gui: Any = None) -> None:
         pass
 
-    def system(self, cmd: str) -> None:  # type: ignore[override]
+    def system(self, cmd: str) -> None:
         """`!command`. An install or download could only wait for a network, or change Python."""
         if _FETCHES.search(cmd):
             return _skip(cmd)

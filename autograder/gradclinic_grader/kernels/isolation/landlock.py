@@ -33,7 +33,8 @@ def enter(view: View, scratch: Path) -> None:
     for folder in view.readable:
         for path, rights in _around(folder.resolve(), view):
             allow(path, rights)
-    for name in ("/proc", "/etc/hosts", "/etc/nsswitch.conf", "/etc/passwd", "/etc/group"):
+    # gloo can do without /sys, but not with one that is there and forbidden.
+    for name in ("/proc", "/sys", "/etc/hosts", "/etc/nsswitch.conf", "/etc/passwd", "/etc/group"):
         allow(Path(name), _READ)
     # DataLoader workers need /dev/shm, whose name cannot be changed.
     for path in (scratch, Path("/dev/shm"), *DEVICES):

@@ -28,10 +28,10 @@ class View:
         # The learner's notebooks too, since they hold the written questions' model answers.
         lessons = [grader / "solutions", library / "notebooks"]
         lessons += [grader.parents[1] / "solutions", grader.parents[1] / "notebooks"]
-        hidden = [path.resolve() for path in map(Path, [*hiding, *lessons]) if path.exists()]
+        hidden = [path.resolve() for path in [*map(Path, hiding), *lessons] if path.exists()]
 
         prefixes = [sys.prefix, sys.base_prefix, sys.exec_prefix, sys.base_exec_prefix]
-        needed = [Path(path) for path in (*_SYSTEM, *prefixes, library, grader)]
+        needed = [*map(Path, [*_SYSTEM, *prefixes]), library, grader]
         needed += [Path(sys.executable).parent, Path(sys.executable).resolve().parent]
         # An entry that holds the class's work is the teacher's own folder, put on PYTHONPATH.
         needed += [
