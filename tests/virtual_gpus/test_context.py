@@ -67,6 +67,36 @@ def test_a_tensor_is_ordinary_outside_and_back_on_its_gpu_in_the_next_context():
         assert x.get_device() == x.grad.get_device() == 1
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda layer, x: nn.DataParallel(layer)(x),
+        lambda layer, x: nn.parallel.replicate(layer, [0, 1])[1].weight,
+        lambda layer, x: nn.parallel.scatter(x, [0, 1])[1],
+    ],
+    ids=["gather", "replicate", "scatter"],
+)
+def test_backward_through_copies_after_the_block_says_where_it_belongs(forward):
+    with simulated_gpus(2):
+        x = torch.ones(4, 3, device="cuda", requires_grad=True)
+        loss = forward(nn.Linear(3, 1).cuda(), x).sum()
+    with pytest.raises(RuntimeError, match="after the `with virtual_gpus.*inside the block"):
+        loss.backward()
+    assert x.grad is None
+
+
+def test_backward_after_the_block_runs_through_a_users_own_function():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+    with simulated_gpus(2):
+        x = torch.ones(2, device="cuda:1", requires_grad=True)
+        loss = Double.apply(x).sum()
+    loss.backward()
+    assert x.grad.tolist() == [2, 2]
+
+
 def test_a_wrapper_that_found_no_gpu_is_refused_and_not_silently_run_whole(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     model = nn.DataParallel(nn.ReLU())

@@ -51,8 +51,19 @@ def _note_output_places(apply: Real, /, *args: Any, **kwargs: Any) -> Any:
             setattr(node, _OUTPUT_PLACES, places)
             # A module's backward hook reads them from the node, not from `backward`.
             node.register_prehook(functools.partial(_all_at, places))
+            if torch_internals.copies_between_gpus(node):
+                node.register_prehook(_require_gpus)
             break
     return result
+
+
+def _require_gpus(gradients: tuple[Any, ...]) -> None:
+    if not machine.count:
+        raise RuntimeError(
+            "backward() was called after the `with virtual_gpus(...)` block had ended. This graph "
+            "copies between virtual GPUs, which exist only inside a block. Run the forward pass "
+            "again, and indent the backward pass so that it is inside the block too."
+        )
 
 
 def _all_at(places: Sequence[Place | None], gradients: tuple[Any, ...]) -> tuple[Any, ...]:

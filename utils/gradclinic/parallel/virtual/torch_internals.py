@@ -97,3 +97,8 @@ def checkpoint_checks_unseen() -> dict[str, Callable[[torch.Tensor], Any]]:
 def runs_a_replica(thread: threading.Thread) -> bool:
     target = getattr(thread, "_target", None)
     return getattr(target, "__module__", None) == "torch.nn.parallel.parallel_apply"
+
+
+def copies_between_gpus(node: Any) -> bool:
+    """Whether a custom Function's node is one of DataParallel's, such as Scatter or Gather."""
+    return node._forward_cls.__module__ == "torch.nn.parallel._functions"
