@@ -229,6 +229,7 @@ check("silent-replaced", replace_head)
 
 # %%
 layer = nn.Linear(1, 1).to(DEVICE)
+nn.init.constant_(layer.weight, 0.5)
 x = torch.ones(1, device=DEVICE, requires_grad=True)
 
 for _ in range(3):
@@ -509,7 +510,7 @@ curves(
 #
 # Write `numerical_gradient(f, x, eps)`. `x` is a float64 tensor of any shape, and may require a
 # gradient. `f` takes such a tensor and returns a 0-dim one. Apply the formula above to one element at
-# a time, and return the slopes, in the shape and dtype of `x`. Leave `x` exactly as it is.
+# a time, and return the slopes, in the shape and dtype of `x`, with no graph. Leave `x` exactly as it is.
 
 
 # %% starter="silent-differences"

@@ -281,7 +281,14 @@ def encode(embedding, blocks, tokens):
     return h
 
 
+# %% wrong="silent-differences" says="the calls of `f` are recorded"
+def numerical_gradient(f, x, eps):
+    nudges = eps * torch.eye(x.numel(), dtype=x.dtype).view(-1, *x.shape)
+    return torch.stack([f(x + n) - f(x - n) for n in nudges]).view_as(x) / (2 * eps)
+
+
 # %% right="silent-differences"
+@torch.no_grad()
 def numerical_gradient(f, x, eps):
     nudges = eps * torch.eye(x.numel(), dtype=x.dtype).view(-1, *x.shape)
     return torch.stack([f(x + n) - f(x - n) for n in nudges]).view_as(x) / (2 * eps)
@@ -363,6 +370,15 @@ def train_step(model, optimiser, x, labels):
     return loss.item()
 
 
+# %% wrong="silent-overfit" says="returned with its graph"
+def train_step(model, optimiser, x, labels):
+    loss = cross_entropy(model(x), labels)
+    optimiser.zero_grad()
+    loss.backward()
+    optimiser.step()
+    return loss
+
+
 # %% wrong="silent-overfit" says="no update arrives"
 def train_step(model, optimiser, x, labels):
     loss = cross_entropy(model(x), labels)
@@ -438,7 +454,6 @@ def stuck(model, step):
 
 # %% wrong="silent-stuck" says="a stuck parameter is missed"
 def stuck(model, step):
-    old = {name: p.detach().clone() for name, p in model.named_parameters()}
     step()
     return [name for name, p in model.named_parameters() if p.requires_grad and p.grad is None]
 

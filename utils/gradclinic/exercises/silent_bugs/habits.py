@@ -56,6 +56,11 @@ def differences(answer: Any) -> str:
             )
         if result.dtype != x.dtype:
             raise Miss("the result has the wrong dtype", f"Expected float64, got {result.dtype}.")
+        if result.requires_grad:
+            raise Miss(
+                "the calls of `f` are recorded",
+                "The slopes are right, but they hold two graphs for each element. Use `no_grad`.",
+            )
     return "It uses only the forward pass, so it is a second opinion on backward."
 
 
@@ -85,7 +90,10 @@ def overfit(answer: Any) -> str:
     def run(step: Callable[..., Any], model: nn.Module, steps: int, *batch: Tensor) -> list[float]:
         optimiser = torch.optim.SGD(model.parameters(), lr=0.3)
         with expect.sound_graph():
-            return [expect.number(step(model, optimiser, *batch), "the loss") for _ in range(steps)]
+            losses = [step(model, optimiser, *batch) for _ in range(steps)]
+        if isinstance(losses[0], Tensor) and losses[0].requires_grad:
+            raise Miss("the loss is returned with its graph", "Return a number: `loss.item()`.")
+        return [expect.number(loss, "the loss") for loss in losses]
 
     for rows, classes in ((8, 3), (6, 5)):
         start = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, classes))

@@ -1,0 +1,168 @@
+"""What lesson 09 says of torch, and of `diagnose`, without a cell that would fail otherwise."""
+
+import copy
+import linecache
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from gradclinic import diagnose, virtual_gpus
+from lessons.harness import run_cell, source
+
+pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+
+LESSON = source("09_silent_bugs")
+ANSWERS = {cell.exercise: cell for cell in LESSON.with_role("answer")}
+
+
+@pytest.fixture
+def names(monkeypatch):
+    """The notebook's namespace after its setup, on the CPU."""
+    monkeypatch.setenv("GRADCLINIC_DEVICE", "cpu")
+    namespace = {"__name__": "__main__"}
+    for cell in LESSON.with_role("setup"):
+        run_cell(cell.text, namespace)
+    return namespace
+
+
+def test_the_broken_net_passes_all_three_habits_and_fails_a_reload(names):
+    run_cell(ANSWERS["silent-case"].starter, names)
+    run_cell(ANSWERS["silent-stuck"].text, names)
+    net, fit, x = names["Net"](32, "cpu"), names["fit"], names["X"]
+
+    precise = copy.deepcopy(net).double()
+    precise.blocks = [block.double() for block in precise.blocks]
+    assert torch.autograd.gradcheck(precise, x[::9].double().requires_grad_())
+
+    optimiser = torch.optim.Adam(net.parameters(), lr=0.02)
+    assert names["stuck"](net, lambda: fit(net, optimiser, 1)) == []
+    assert min(fit(net, optimiser, 300)) < 0.02
+
+    loaded = names["Net"](32, "cpu")
+    loaded.load_state_dict(net.state_dict())
+    assert (loaded(x) - net(x)).abs().max() > 0.3
+
+
+def test_a_layer_that_to_left_behind_raises_a_device_error():
+    model = nn.Module()
+    model.layers = [nn.Linear(2, 2)]
+    with virtual_gpus(1), pytest.raises(RuntimeError, match="same device"):
+        model.to("cuda:0").layers[0](torch.ones(1, 2).cuda())
+
+
+def test_as_tensor_and_a_move_to_the_cpu_share_an_arrays_memory():
+    array = torch.zeros(2).numpy()
+    tensor = torch.as_tensor(array).to("cpu")
+    array[:] = 1
+    assert tensor.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_behind_a_frozen_input_only_the_newer_checkpoint_learns(reentrant):
+    block, head = nn.Linear(2, 2), nn.Linear(2, 1)
+    head(checkpoint(block, torch.ones(1, 2), use_reentrant=reentrant)).sum().backward()
+    assert head.weight.grad is not None
+    assert (block.weight.grad is None) == reentrant
+
+
+STEPS = """
+for _ in range(4):
+    optimiser.zero_grad()
+    {}.backward()
+    optimiser.step()
+"""
+PROGRAMS = {
+    "silent-replaced": """
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(1, 4), nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.head(self.body(x).tanh())
+
+model = Model()
+optimiser = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+"""
+    + STEPS.format("model(X).square().mean()")
+    + "replace_head(model, optimiser, 1)\nfit(model, optimiser, 4)",
+    "silent-input": """
+decoder, codes = nn.Linear(2, 1), torch.randn(64, 2, requires_grad=True)
+fit_codes(decoder, torch.optim.SGD(decoder.parameters(), lr=0.01), codes, Y, 5)
+""",
+    "silent-numpy": """
+def sensor():
+    array = np.zeros((1, 2), dtype=np.float32)
+    for time in range(3):
+        array[:] = time
+        yield array
+
+cell = nn.RNNCell(2, 3)
+optimiser = torch.optim.SGD(cell.parameters(), lr=0.01)
+"""
+    + STEPS.format("sequence_loss(cell, sensor())"),
+    "silent-shortcut": """
+stages = nn.ModuleList(nn.Sequential(nn.ReLU(inplace=True), nn.Linear(3, 3)) for _ in range(3))
+optimiser = torch.optim.SGD(stages.parameters(), lr=0.01)
+"""
+    + STEPS.format("torch.cat(stage_outputs(stages, torch.randn(5, 3))).square().mean()"),
+    "silent-checkpoint": """
+embedding, head = nn.Embedding(5, 3).requires_grad_(False), nn.Linear(3, 1)
+blocks = nn.ModuleList(nn.Linear(3, 3) for _ in range(2))
+optimiser = torch.optim.SGD([*blocks.parameters(), *head.parameters()], lr=0.01)
+"""
+    + STEPS.format("head(encode(embedding, blocks, torch.arange(5))).square().mean()"),
+    "silent-overfit": """
+model = nn.Linear(1, 2)
+optimiser = torch.optim.SGD(model.parameters(), lr=0.01)
+for _ in range(4):
+    train_step(model, optimiser, X, (Y[:, 0] > 0).long())
+""",
+    "silent-case": """
+net = Net(8, "cpu")
+fit(net, torch.optim.Adam(net.parameters()), 4)
+""",
+}
+BLAMED = {
+    "silent-replaced": ["model.head = "],
+    "silent-input": ["backward()"],
+    "silent-numpy": ["array[:] = "],
+    "silent-shortcut": ["inplace=True"],
+    "silent-checkpoint": ["use_reentrant=True"],
+    "silent-overfit": ["zero_grad()"],
+    "silent-case": ["self.blocks = ", "inplace=True", "self.gain = "],
+}
+
+
+def blamed_lines(names, *cells):
+    with diagnose(show=False) as diagnosis:
+        for code in cells:
+            run_cell(code, names)
+    return [linecache.getline(each.place.file, each.place.line) for each in diagnosis.findings]
+
+
+@pytest.mark.parametrize("exercise", BLAMED)
+def test_diagnose_blames_each_fault_of_a_starter_once(names, exercise):
+    lines = blamed_lines(names, ANSWERS[exercise].starter, PROGRAMS[exercise])
+    assert len(lines) == len(BLAMED[exercise]), lines
+    for piece in BLAMED[exercise]:
+        assert any(piece in line for line in lines), lines
+
+
+@pytest.mark.parametrize("exercise", PROGRAMS)
+def test_diagnose_finds_nothing_in_a_solution(names, exercise):
+    assert blamed_lines(names, ANSWERS[exercise].text, PROGRAMS[exercise]) == []
+
+
+def test_diagnose_finds_the_two_faults_of_each_demo_and_none_in_the_sound_one(names):
+    *_, block, magic, sound = [c.text for c in LESSON.with_role("demo") if "diagnose" in c.text]
+    for code, pieces in (
+        (block.replace("with diagnose():", "if True:"), ["self.blocks = ", "inplace=True"]),
+        (magic.removeprefix("%%diagnose"), ["model[2] = ", "frame[:] = "]),
+        (sound.removeprefix("%%diagnose"), []),
+    ):
+        lines = blamed_lines(names, code)
+        assert len(lines) == len(pieces), lines
+        assert all(any(piece in line for line in lines) for piece in pieces), lines
