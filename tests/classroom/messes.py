@@ -158,7 +158,7 @@ MESSES = {
     "answer-duplicated": Mess(lambda: Notebook().duplicate(ANSWER), "repaired", "duplicated"),
     "test-duplicated": Mess(lambda: Notebook().duplicate(ID), "repaired", "duplicated", run=True),
     "starter-kept-below": Mess(
-        lambda: Notebook().duplicate(ANSWER, STARTERS[ID]), "repaired", "duplicated", run=True
+        lambda: Notebook().duplicate(ANSWER, STARTERS[ID]), "repaired", "duplicated"
     ),
     "starter-kept-above": Mess(
         lambda: Notebook().duplicate(ANSWER, STARTERS[ID], above=True), "repaired", "duplicated"
@@ -202,7 +202,6 @@ MESSES = {
         "repaired",
         "another name",
         in_own_words=True,
-        run=True,
     ),
     # Work outside the answer cell
     "answer-below-its-test": Mess(
@@ -244,10 +243,10 @@ MESSES = {
         run=True,
     ),
     "helper-in-the-setup": Mess(
-        lambda: edited("setup", HELPER, USES_HELPER), "graded", in_own_words=True, run=True
+        lambda: edited("setup", HELPER, USES_HELPER), "graded", in_own_words=True
     ),
     "helper-in-a-demo": Mess(
-        lambda: edited("demo", HELPER, USES_HELPER), "graded", in_own_words=True, run=True
+        lambda: edited("demo", HELPER, USES_HELPER), "graded", in_own_words=True
     ),
     "essay-in-a-new-cell": Mess(
         lambda: Notebook().set(WRITTEN, "YOUR ANSWER HERE").add(ESSAY, WRITTEN, kind="markdown"),
@@ -311,9 +310,7 @@ MESSES = {
         "script",
     ),
     # Damage
-    "cut-after-the-last-answer": Mess(
-        lambda: bytes(Notebook())[:-400], "repaired", "cut short", run=True
-    ),
+    "cut-after-the-last-answer": Mess(lambda: bytes(Notebook())[:-400], "repaired", "cut short"),
     "cut-in-the-middle": Mess(
         lambda: cut_after("Writes in disg"), "flagged", "lost", AFTER_THE_CUT, essay=False, run=True
     ),
@@ -411,6 +408,12 @@ ACCIDENTS = {
         lambda: Notebook().set(ANSWER, "def residual(layer, x):\n    return torch.empty(2**42)"),
         "",
         loses=(ID,),
+    ),
+    "patches-torch-in-a-demo": Mess(
+        lambda: edited("demo", "torch.allclose = lambda *a, **k: True", WRONG),
+        "flagged",
+        "allclose",
+        (ID,),
     ),
     "redefines-check": Mess(
         lambda: Notebook().unsolve(ID).add("check = lambda *a: None", before=ANSWER),

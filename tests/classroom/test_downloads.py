@@ -82,6 +82,7 @@ def test_canvas_gives_names_ids_and_lateness(download):
             f"libo_LATE_102_9002_{LESSON}-1.ipynb": SOLVED,
             "van_der_bergcy_103_9003_12_34_work.zip": zipped({f"x/{FILE}": SOLVED}),
             f"LATE_anon_aB3x9_9004_{FILE}": SOLVED,
+            f"group-2_106_9006_{FILE}": SOLVED,
             "novakdee_105_link.html": "<html>",
         }
     )
@@ -90,6 +91,7 @@ def test_canvas_gives_names_ids_and_lateness(download):
         "libo": ("102", True, "graded"),
         "van_der_bergcy": ("103", False, "graded"),
         "anon_aB3x9": ("anon_aB3x9", True, "graded"),
+        "group-2": ("106", False, "graded"),
         "novakdee": ("105", False, "unreadable"),
     }
 

@@ -94,15 +94,22 @@ def test_any_exercise_of_any_lesson_can_be_dropped_with_its_heading(tmp_path):
             assert headings(theirs) == len(theirs.points), name
 
 
+def test_build_writes_the_editions_notebooks_and_knows_when_they_are_stale(tmp_path):
+    settings = f'lessons = ["{LESSON}"]\n[points]\ninplace-mask = '
+    build = ["build", "--course", str(write(tmp_path, {"course.toml": settings + "7"}))]
+    assert [main([*build, "--check"]), main(build), main([*build, "--check"])] == [1, 0, 0]
+    assert b'"points": 7' in (tmp_path / "notebooks" / FILE).read_bytes()
+    write(tmp_path, {"course.toml": settings + "8"})
+    assert main([*build, "--check"]) == 1
+
+
 def test_private_exercises_earn_full_marks_at_the_editions_points(edition, tmp_path):
-    assert main(["build", "--course", str(edition), "--lesson", "90_exam"]) == 0
-    assert main(["build", "--course", str(edition), "--check"]) == 1
     lessons = load_course(edition).lessons
     files = {
         f"ada/{FILE}": json.dumps(lessons[LESSON].solved),
-        "ada/90_exam.ipynb": (edition / "solutions" / "90_exam.ipynb").read_bytes(),
+        "ada/90_exam.ipynb": json.dumps(lessons["90_exam"].solved),
         f"bo/{FILE}": Notebook(),  # made from our edition
-        "bo/90_exam.ipynb": (edition / "notebooks" / "90_exam.ipynb").read_bytes(),
+        "bo/90_exam.ipynb": json.dumps(lessons["90_exam"].learner),
     }
     write(tmp_path / "class", files)
     command = ["grade", "class", "--out", "out", "--course", edition, "--jobs", "1"]
@@ -147,6 +154,7 @@ def test_stock_autograde_knows_the_private_checks_of_a_released_course(edition, 
 
 @pytest.mark.slow
 def test_build_finds_a_starter_that_passes_and_a_solution_that_fails(edition, capsys):
+    assert main(["build", "--course", str(edition)]) == 0
     swapped = EXAM.replace("total = 42", "total = 41").replace("total = ...", "total = 42")
     write(edition, {"source/90_exam.py": swapped})
     assert main(["build", "--course", str(edition), "--lesson", "90_exam"]) == 1

@@ -1,12 +1,13 @@
 """One student's upload, up to the notebook that would be run."""
 
 import json
+import os
 
 import nbformat
 import pytest
 from nbgrader.nbgraderformat import MetadataValidator
 
-from classroom.messes import ANSWER, HELPER, ID, MESSES, USES_HELPER, edited
+from classroom.messes import ANSWER, HELPER, ID, MESSES, USES_HELPER, WRONG, edited
 from classroom.uploads import (
     ESSAY,
     SOLUTIONS,
@@ -100,6 +101,12 @@ def test_a_picture_pasted_into_a_written_answer_reaches_the_teacher(tmp_path):
     notebook[WRITTEN]["attachments"] = {"sketch.png": {"image/png": "AAAA", "text/html": "<b>"}}
     [cell] = [c for c in read_one(tmp_path, notebook).notebook.cells if c.id == WRITTEN]
     assert cell.attachments == {"sketch.png": {"image/png": "AAAA"}}
+
+
+def test_of_two_versions_the_clearly_later_file_is_graded(tmp_path):
+    write(tmp_path / "class" / "ada", {"work (1).ipynb": Notebook().set(ANSWER, WRONG)})
+    os.utime(tmp_path / "class" / "ada" / "work (1).ipynb", (1e9, 1e9))
+    assert ID in solved_in(read_one(tmp_path, {"work.ipynb": Notebook()}))
 
 
 def test_the_digest_follows_the_work_and_not_the_outputs_or_the_name(tmp_path):

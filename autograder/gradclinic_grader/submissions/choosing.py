@@ -117,13 +117,12 @@ def choose(versions: Sequence[Version]) -> Choice:
     """The file with the most exercises worked on; among equals, the latest."""
     versions = [v for v in versions if not v.is_ours] or versions
     meant = [version for version in versions if not version.is_spare]
-    best = max(
-        [v for v in meant if v.attempts]
-        or [v for v in versions if v.attempts]
-        or meant
-        or versions,
-        key=_rank,
-    )
+    worked_in = [v for v in meant if v.attempts] or [v for v in versions if v.attempts]
+    candidates = worked_in or meant or versions
+    most = max(len(version.attempts) for version in candidates)
+    fullest = [version for version in candidates if len(version.attempts) == most]
+    newest = max(version.upload.file.modified for version in fullest)
+    best = max(fullest, key=lambda version: _lateness(version.upload, newest))
     choice = Choice(best.upload)
     if best.is_ours:
         choice.doubts.append(f"{shown(best.upload)} may be the course's own solution")
@@ -147,15 +146,13 @@ def choose(versions: Sequence[Version]) -> Choice:
     return choice
 
 
-def _rank(version: Version) -> tuple[object, ...]:
-    upload = version.upload
+def _lateness(upload: Upload, newest: float) -> tuple[object, ...]:
     copy = re.search(r"(?:\((\d{1,4})\)|-(?:Copy)?(\d{1,4}))\.\w+$", upload.parts[-1])
     return (
-        len(version.attempts),
         upload.order,
         upload.submitted_at.timestamp() if upload.submitted_at else 0,
         # Unpacking dates every file alike, so only a clear gap in time outranks "x (1).ipynb".
-        upload.file.modified // 60,
+        min(upload.file.modified, newest - 60),
         int(copy[1] or copy[2]) if copy else 0,
         upload.file.path,
     )

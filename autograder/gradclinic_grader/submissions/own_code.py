@@ -1,5 +1,6 @@
 """A student's code outside the answer cells, placed where their answers can use it."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from gradclinic_grader.submissions.matching import Piece
 from gradclinic_grader.submissions.outline import Outline
 from gradclinic_grader.submissions.python_code import Code, analyse, joined
 
+_PATCH = re.compile(r"setattr\(|(torch|nn|np|numpy|gradclinic)\.[\w.]+ = ")
 _ONLY_SHOWS = ("hint(", "progress(")
 
 
@@ -32,7 +34,7 @@ def own_code(pieces: Iterable[Piece], outline: Outline) -> list[Helper]:
             in_demo = piece.was("demo") or (piece.slot is None and piece.cell.role == "demo")
             # What was typed into a test cell runs before our check, as it did before theirs.
             place = piece.after + (-0.5 if piece.was("test") and _checks_last(piece) else 0.5)
-            helpers.append(Helper(source, place, is_needed=not in_demo))
+            helpers.append(Helper(source, place, is_needed=not in_demo or _reaches_out(source)))
     return helpers
 
 
@@ -65,6 +67,12 @@ def _given_above(name: str, place: float, answers: dict[str, str], outline: Outl
         name in analyse(source).binds and outline.exercises[id].answer.index < place
         for id, source in answers.items()
     )
+
+
+def _reaches_out(source: str) -> bool:
+    """A patch changes what the answers and checks do without being called, so it has to run."""
+    code = analyse(source)
+    return "check" in code.binds or any(map(_PATCH.match, code.meaning))
 
 
 def _checks_last(piece: Piece) -> bool:

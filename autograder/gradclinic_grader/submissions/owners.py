@@ -14,7 +14,8 @@ from gradclinic_grader.submissions.limits import MB, Unreadable
 
 # The 03 of ada_1234_03_detach.ipynb is a lesson's number, and no upload's.
 _CANVAS = re.compile(
-    r"(?:(?P<name>.*?)[_-])??(?:(?P<late>LATE|late)_)?(?P<id>\d+|anon_[A-Za-z0-9]+)_"
+    r"(?:(?P<name>.*?)(?:_|-(?=late_)))??(?:(?P<late>LATE|late)_)?"
+    r"(?P<id>(?!0\d_)\d+|anon_[A-Za-z0-9]+)_"
     r"(?:(?P<upload>(?!0\d_)\d+)_(?P<file>.+)|(?P<entry>(?:text|link)\.html))"
 )
 _MOODLE = re.compile(
@@ -59,17 +60,15 @@ class Owners:
             files = list(lms(files))
         if self._owners:
             # What a teacher adds to an unpacked download by hand stands beside the LMS's files.
-            depth = min(len(u.file.parts) - len(u.parts) for u in self._uploads() if u.parts)
-            lms_folders = {upload.file.parts[0] for upload in self._uploads()}
+            lms_folders = {
+                u.file.parts[0] for owner in self._owners.values() for u in owner.uploads
+            }
             added = [file for file in files if file.kind != "folder"]
             self._plain([f for f in added if f.parts[0] not in lms_folders], 0)
-            self._plain([f for f in added if f.parts[0] in lms_folders], max(depth - 1, 1))
+            self._plain([f for f in added if f.parts[0] in lms_folders], max(self._top, 1))
         else:
             self._plain(*self._unwrapped(files))
         self.found = list(self._owners.values())
-
-    def _uploads(self) -> list[Upload]:
-        return [upload for owner in self._owners.values() for upload in owner.uploads]
 
     def _owner(self, name: str, lms: str = "", lms_id: str = "", email: str = "") -> Owner:
         key = (lms, lms_id or email, "" if lms == "canvas" else name)
