@@ -63,12 +63,15 @@ def _after_setup(name):
 
 
 def verdict(name, exercise, code, seed=None):
-    """Run the setup cells, `code` as the answer cell, and the exercise's own test cell."""
+    """Run the setup cells, the solutions that the test needs, `code`, and the test cell."""
     verdicts = []
     namespace = dict(_after_setup(name))
     namespace["check"] = lambda id, answer: verdicts.append(judge(id, answer, seed))
-    run_cell(code, namespace)
     [test] = [cell for cell in source(name).with_role("test") if cell.exercise == exercise]
+    for cell in source(name).with_role("answer"):
+        if cell.exercise in test.needs:
+            run_cell(cell.text, namespace)
+    run_cell(code, namespace)
     run_cell(test.text, namespace)
     [result] = verdicts
     return result

@@ -142,6 +142,8 @@ def _edited(
 ) -> LessonSource:
     cells = _with_addition(lesson, addition) if addition else list(lesson.cells)
     for id in drop:
+        if any(c.role == "test" and c.exercise not in drop and id in c.needs for c in cells):
+            cells = _given_away(cells, id)
         cells = _without(cells, id)
     cells = [
         replace(cell, points=points.get(cell.exercise, cell.points))
@@ -169,6 +171,14 @@ def _with_addition(lesson: LessonSource, addition: LessonSource) -> list[Cell]:
     return cells
 
 
+def _given_away(cells: list[Cell], id: str) -> list[Cell]:
+    """Another exercise's test runs this answer, so its solution becomes a setup cell."""
+    [solution] = [cell.text for cell in cells if (cell.role, cell.exercise) == ("answer", id)]
+    cells = [replace(cell, needs=tuple(n for n in cell.needs if n != id)) for cell in cells]
+    start = max((n for n, cell in enumerate(cells, 1) if cell.role == "setup"), default=0)
+    return [*cells[:start], Cell("setup", solution), *cells[start:]]
+
+
 def _without(cells: list[Cell], id: str) -> list[Cell]:
     """Take out an exercise, its question, and the demos that use its answer."""
     first = next((n for n, cell in enumerate(cells) if cell.exercise == id), None)
@@ -177,8 +187,9 @@ def _without(cells: list[Cell], id: str) -> list[Cell]:
     kept: list[Cell] = []
     after_a_gap = False
     for cell, following in zip(cells[first:], [*cells[first + 1 :], None], strict=True):
-        introduces = after_a_gap and following and id in following.needs and cell.role == "text"
-        after_a_gap = cell.exercise == id or id in cell.needs
+        needs_it = following and following.role == "demo" and id in following.needs
+        introduces = after_a_gap and needs_it and cell.role == "text"
+        after_a_gap = cell.exercise == id or (cell.role == "demo" and id in cell.needs)
         if not after_a_gap and not (introduces and not re.search("(?m)^#", cell.text)):
             kept.append(cell)
     return _without_question(cells[:first]) + kept

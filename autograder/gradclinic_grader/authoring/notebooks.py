@@ -73,6 +73,8 @@ def _headed(cell: Cell, text: str) -> str:
     """An answer's first line names it, so that it is still known when an editor drops metadata."""
     if cell.role == "answer":
         return f"# Exercise: {cell.exercise}\n{text}"
+    if len(cell.needs) > 2:
+        return f"# This cell uses your answers to {', '.join(cell.needs)}.\n{text}"
     if cell.needs:
         return f"# This cell uses your answer: solve {' and '.join(cell.needs)} first.\n{text}"
     return text

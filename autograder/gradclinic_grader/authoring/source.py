@@ -39,7 +39,7 @@ _MARKS = {
         "role": {"role"},
         "starter": {"starter"},
         "solution": {"solution"},
-        "test": {"test", "points"},
+        "test": {"test", "points", "needs"},
         "demo": {"needs"},
     },
 }
@@ -68,8 +68,9 @@ def _read_cell(cell: NotebookNode) -> Cell:
         raise SourceError(f"{where} cannot have {', '.join(odd)} on its `# %%` line")
     if mark == "text":
         return Cell("text", text)
+    needs = tuple(str(keys.get("needs", "")).split())
     if mark == "demo":
-        return Cell("demo", text, needs=tuple(str(keys.get("needs", "")).split()))
+        return Cell("demo", text, needs=needs)
     if mark == "role":
         if keys["role"] != "setup":
             raise SourceError(f'{where} has an unknown role; only role="setup" is written out')
@@ -79,7 +80,7 @@ def _read_cell(cell: NotebookNode) -> Cell:
         raise SourceError(f"{id!r} is no exercise id: use lower-case letters, digits and hyphens")
     if type(points) not in (int, float) or not 0 <= points < float("inf"):
         raise SourceError(f"the points of {id} must be a number, 0 or more, not {points!r}")
-    return Cell(mark, text, id, points=points if mark in ("test", "written") else 0)
+    return Cell(mark, text, id, points=points if mark in ("test", "written") else 0, needs=needs)
 
 
 def _join_answers(cells: list[Cell]) -> list[Cell]:
@@ -103,7 +104,7 @@ def validate(cells: list[Cell]) -> None:
         if cell.role == "setup" and seen:
             raise SourceError("setup cells must stand before the first exercise")
         if early := [id for id in cell.needs if "test" not in seen.get(id, [])]:
-            raise SourceError(f"a demo needs {early[0]}, which no cell above it checks")
+            raise SourceError(f"a {cell.role} needs {early[0]}, which no cell above it checks")
         if cell.role == "test" and not re.search(
             rf"check\(\s*[\"']{cell.exercise}[\"']", cell.text
         ):

@@ -25,6 +25,8 @@ def faults(course: Course, lesson: Lesson) -> Iterator[str]:
         progress = str(Path(scratch) / "progress.jsonl")
         prelude = f"import os; os.environ['GRADCLINIC_PROGRESS'] = {progress!r}"
         sources = [prelude, course.checks_loader(), *setup]
+        needed = {need for id in ids for need in by_id[id].metadata.gradclinic.get("needs", [])}
+        sources += [by_id[f"{id}-answer"].source for id in by_id if id in needed]
         for id in ids:
             answer, test = by_id[f"{id}-answer"], by_id[id].source
             sources += [answer.metadata.gradclinic.starter, test, answer.source, test]

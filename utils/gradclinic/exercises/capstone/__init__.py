@@ -1,0 +1,8 @@
+"""Checks and hints for lesson 10, one module for each program, in the lesson's order."""
+
+# isort: off
+from gradclinic.exercises.capstone import gan, optimiser, detector
+
+# isort: on
+
+__all__ = ["detector", "gan", "optimiser"]

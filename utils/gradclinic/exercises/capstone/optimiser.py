@@ -1,0 +1,206 @@
+"""The second program's exercises."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradclinic.checking import Miss, expect
+from gradclinic.exercises.capstone import programs
+from gradclinic.exercises.capstone.comparing import (
+    OTHER_PARTS,
+    TOLERANCE,
+    lesson,
+    off_course,
+    same_course,
+    same_history,
+)
+
+
+class Task:
+    """The lesson's task in other sizes, and with a start that is not 0."""
+
+    def __init__(self, count: int = 4, unknowns: int = 3) -> None:
+        self.matrix = torch.randn(count, unknowns, unknowns) / unknowns**0.5
+        self.solution, self.start = torch.randn(count, unknowns), torch.randn(count, unknowns)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (self.matrix @ (x - self.solution)[..., None]).square().sum((1, 2))
+
+
+def new_layers(width: int = 6) -> tuple[nn.GRUCell, nn.Linear]:
+    return nn.GRUCell(1, width), nn.Linear(width, 1)
+
+
+def bold_rule() -> programs.Rule:
+    """Its moves are large, so that each one matters to the losses after it."""
+    rule = programs.Rule(*new_layers())
+    nn.init.zeros_(rule.log_rate)
+    return rule
+
+
+def no_gradients_yet(rule: nn.Module) -> None:
+    if any(parameter.grad is not None for parameter in rule.parameters()):
+        raise Miss(
+            "gradients are left in the rule",
+            "`backward()` adds to every leaf that it reaches. `torch.autograd.grad` adds to none.",
+        )
+
+
+@lesson.repair(
+    "capstone-rule",
+    "The rule",
+    hints=[
+        "List the rule's `named_parameters()`, and hold them against the docstring.",
+        "A module lists an attribute only if it is a `Parameter`. What is a `Parameter` minus 4?",
+        "Subtract inside `nn.Parameter(...)`. See lessons 06 and 09.",
+    ],
+)
+def rule(answer: Any) -> str:
+    for width, shape in ((6, (4, 3)), (3, (2, 5))):
+        layers = new_layers(width)
+        mine, theirs = answer(*copy.deepcopy(layers)), programs.Rule(*layers)
+        if sum(p.numel() for p in mine.parameters() if p.requires_grad) < sum(
+            p.numel() for p in theirs.parameters()
+        ):
+            listed = [name for name, p in mine.named_parameters() if p.requires_grad]
+            raise Miss(
+                "an optimiser would not train all that should learn",
+                f"The rule's trainable parameters are: {', '.join(listed) or 'none'}.",
+            )
+        gradients, mix = torch.randn(2, *shape), torch.randn(shape)
+        for when in ("at first", "after a step", "after further steps"):
+            moves = []
+            for each in (mine, theirs):
+                _, state = expect.several(each(gradients[0], None), 2)
+                moves.append(expect.tensor(each(gradients[1], state)[0], "the move", shape))
+                with expect.sound_graph("Each forward pass needs a graph of its own."):
+                    loss = 5 * (moves[-1] * mix).sum() + 20 * moves[-1].abs().mean()
+                    programs.update(torch.optim.SGD(each.parameters(), lr=0.5), loss)
+            why = "`log_rate` starts at -4, and it, `cell` and `head` each follow their gradient."
+            expect.close(moves[0], moves[1], f"the move {when}", why)
+    return "`log_rate` is now a leaf that the module lists, so an optimiser gets it."
+
+
+@lesson.repair(
+    "capstone-unroll",
+    "One window",
+    hints=[
+        "The first move changes the second loss. Draw two moves, and look for that path.",
+        "Taking the task's gradient needs a leaf. The `x` that goes on must not become one.",
+        "Give the detached copy its own name, and use it only for the gradient. See lesson 02.",
+    ],
+)
+def unroll(answer: Any) -> str:
+    for steps, state in ((3, None), (5, torch.randn(12, 6))):
+        task, mine = Task(), bold_rule()
+        theirs, short_sighted = copy.deepcopy(mine), copy.deepcopy(mine)
+        x = torch.randn_like(task.start)
+        wanted = programs.unroll(theirs, task, x, state, steps)
+        wanted[0].backward()
+        programs.unroll(short_sighted, task, x, state, steps, cut_x=True)[0].backward()
+        given = x.clone()
+        with expect.sound_graph():
+            got = expect.several(answer(mine, task, given, copy.deepcopy(state), steps), 3)
+        no_gradients_yet(mine)
+        expect.unchanged({"x": given}, {"x": x})
+        for value, right, what in zip(got, wanted, ("the loss", "`x`", "the state"), strict=True):
+            expect.close(value, right, what, "Keep the starter's values.")
+        with expect.sound_graph():
+            got[0].backward()
+        found, cut = mine.head.weight.grad, short_sighted.head.weight.grad
+        if found is not None and cut is not None and expect.agree(found, cut):
+            raise Miss(
+                "a move is judged only by the loss right after it",
+                "The values are right, and the gradient is not. A move also shifts every later "
+                "`x`, and backward does not find that path.",
+            )
+        expect.same_gradients(
+            {"rule": mine},
+            {"rule": theirs},
+            "Within a window, `x` and the state keep their history, and the gradient that the "
+            "rule reads has none. `create_graph=True` would give it one.",
+        )
+    return "Each move now answers for all the later losses in its window."
+
+
+@lesson.repair(
+    "capstone-evaluate",
+    "A trial run",
+    hints=[
+        "Which tensor has no `grad_fn`, though `x` requires a gradient?",
+        "Nothing learns here, but one gradient is still needed, and so is the graph behind it.",
+        "Keep `no_grad` around the rule's call, and compute the task's gradient outside it. See "
+        "lessons 02 and 06.",
+    ],
+)
+def evaluate(answer: Any) -> str:
+    def records_nothing(module: nn.Module, inputs: object, outputs: tuple[Tensor, Tensor]) -> None:
+        if outputs[1].requires_grad:
+            raise Miss(
+                "the rule's calls record a graph",
+                "The error is gone, but each step now keeps activations that no backward pass "
+                "will use. Only the task's gradient needs a graph.",
+            )
+
+    for steps in (2, 6):
+        task, mine = Task(), bold_rule()
+        wanted = programs.evaluate(mine, task, steps)
+        names = {"rule": mine, "task.start": task.start}
+        old = expect.snapshot(names)
+        mine.register_forward_hook(records_nothing)
+        why = "`requires_grad_()` on a loss makes a new leaf, and brings no graph back."
+        with (
+            expect.naming("not have been used in the graph", "the loss is cut off from `x`", why),
+            expect.sound_graph(),
+        ):
+            got = expect.number(answer(mine, task, steps))
+        no_gradients_yet(mine)
+        expect.unchanged(names, old)
+        if not all(parameter.requires_grad for parameter in mine.parameters()):
+            raise Miss("the rule is left frozen", "Its training goes on after a trial run.")
+        why = "At each step, the rule reads the gradient at the current `x`."
+        expect.close(torch.tensor(got), torch.tensor(wanted), "the loss at the end", why)
+    return "The task records a graph for its gradient, and the rule records none."
+
+
+@lesson.repair(
+    "capstone-optimiser",
+    "The whole optimiser",
+    hints=[
+        "The first window works, and the second raises. What does it get from the first?",
+        "The values must cross from one window to the next, and their history must not.",
+        "`clone()` copies, and does not cut. Detach both `x` and the state. See lesson 02.",
+    ],
+)
+def optimiser(answer: Any) -> str:
+    layers, tasks, held_out = new_layers(), [Task() for _ in range(3)], Task()
+    start, mine = programs.Rule(*layers), copy.deepcopy(layers)
+    wanted, right_history = programs.train_rule(copy.deepcopy(start), tasks, held_out)
+    why = (
+        "A window's backward pass must end where the window began. With `retain_graph=True` it "
+        f"goes on, into weights that a step has changed since. {OTHER_PARTS}"
+    )
+    with expect.sound_graph(why):
+        trained, history = expect.several(answer(*mine, tasks, copy.deepcopy(held_out)), 2)
+    if not isinstance(trained, nn.Module):
+        raise Miss("the rule is no network", "Return it first, and then the history.")
+
+    def layers_of(rule: Any) -> nn.Module:
+        return nn.ModuleList([rule.cell, rule.head])
+
+    got = nn.ModuleList(mine)
+    forgetful, _ = programs.train_rule(copy.deepcopy(start), tasks, held_out, keep_state=False)
+    if off_course(got, layers_of(start), layers_of(forgetful)) < TOLERANCE / 100:
+        raise Miss(
+            "the rule forgets its state between windows",
+            "That ends the error, but only the state's history had to go, and not its values.",
+        )
+    why = "It takes one step after each window, on that window's loss."
+    same_course("the rule", got, layers_of(start), layers_of(wanted), why)
+    probe = torch.randn(4, 3)
+    why = f"Its layers are right, so look at `log_rate`. {OTHER_PARTS}"
+    expect.close(trained(probe, None)[0], wanted(probe, None)[0], "the rule's move", why, 0.02)
+    same_history(history, right_history, "held-out loss")
+    return "Values cross from window to window, history does not, and all of the rule learns."
