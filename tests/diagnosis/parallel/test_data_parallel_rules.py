@@ -118,6 +118,14 @@ FAULTS = {
         _, bias = net(sequences)
         bias + torch.ones(15).cuda()
         """, ("bias + torch", "net.module.rnn.bias_hh_l0 + torch")),
+    "a batch inside an object, which is not split": (WRONGLY, "the whole batch 2 times", """
+        Batch = dataclasses.make_dataclass("Batch", ["x"])
+        class Net(Base):
+            def forward(self, batch):
+                x = batch["x"] if isinstance(batch, dict) else batch.x
+                return self.linear(x.to(self.linear.weight.device))
+        nn.DataParallel(Net())(Batch(x=x))  #!
+        """, ("Batch(x=x)", "dict(x=x)")),
     "time in dimension 0": (WRONGLY, "reads as time", """
         class Net(Base):
             def forward(self, x):

@@ -218,6 +218,28 @@ FAULTS = {
             net.module.load_state_dict(saved)  #!
         train(net)
         """, ("train(net)", "model = net.module; del net; train(DDP(model))")),
+    "converted after the wrap": (DRIFT, "another dtype", """
+        net = DDP(mlp())
+        net.double()  #!
+        def batch(): return torch.randn(6, 3).double()
+        train(net)
+        """, ("net.double()", "net = DDP(mlp().double())")),
+    "the wrapper thrown away": (DRIFT, "goes round the DDP wrapper", """
+        net = mlp()
+        DDP(net)
+        opt = sgd(net)
+        net(batch()).mean().backward()  #!
+        opt.step()
+        """, ("DDP(net)", "net = DDP(net)")),
+    "a skip after lines are no longer followed": (BRANCHES, "waits in `barrier`", """
+        net = DDP(nn.Linear(3, 1))
+        for step in range(220):
+            loss = net(batch()).mean()
+            if (rank, step) == (1, 215):  #!
+                continue
+            loss.backward()
+        dist.barrier()
+        """, ("(rank, step) == (1, 215)", "step == 215")),
     "only rank 0 steps": (DRIFT, "only some ranks take", """
         net = DDP(mlp())
         opt = sgd(net)
@@ -314,6 +336,16 @@ HEALTHY = {
             if step == 2:
                 for p in net.parameters():
                     dist.all_reduce(p.detach(), dist.ReduceOp.MAX)
+        """,
+    "a communication hook, a subgroup and objects of different sizes": """
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+        net = DDP(mlp(), gradient_as_bucket_view=True)
+        net.register_comm_hook(None, allreduce_hook)
+        train(net)
+        alone = dist.new_group([0])
+        if rank == 0:
+            dist.all_reduce(torch.ones(2), group=alone, async_op=True).wait()
+        dist.all_gather_object([None, None], "x" * 99 * rank)
         """,
     "a sharded optimiser": """
         from torch.distributed.optim import ZeroRedundancyOptimizer

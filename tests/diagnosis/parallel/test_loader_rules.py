@@ -90,6 +90,10 @@ FAULTS = {
         dataset = TensorDataset(features)
         list(Loader(dataset))
         """, ("16, 3))", "16, 3)).detach()")),
+    "data that is a leaf which requires grad": (SEND, """
+        points = torch.randn(16, 3, requires_grad=True)  #!
+        list(Loader(TensorDataset(points)))
+        """, (", requires_grad=True", "")),
     "a graph that no collate refuses, so torch would hang": (SEND, """
         weight = torch.ones(3, requires_grad=True)
         class Scaled(Sized):

@@ -5,29 +5,23 @@ rules turn the records into `findings`, `merging` keeps one finding for each cau
 shows them. `session` ties these together.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gradclinic.diagnosis.magic import register_magic
 
 if TYPE_CHECKING:
-    from gradclinic.diagnosis.session import Diagnosis
+    from gradclinic.diagnosis.session import diagnose
 
 __all__ = ["diagnose"]
 
 
-def diagnose(*, show: bool = True) -> "Diagnosis":
-    """Watch the code in a `with` block, and report what is wrong with its use of autograd.
+def __getattr__(name: str) -> Any:
+    """The watchers load when `diagnose` is imported: other parts borrow only `user_code`."""
+    if name != "diagnose":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from gradclinic.diagnosis.session import diagnose
 
-        with diagnose() as diagnosis:
-            train()
-
-    Afterwards `diagnosis.findings` lists the findings, the most important first, and
-    `diagnosis.blind_spots` what could not be seen. The block's own error is raised as usual.
-    With `show=False` no report is shown.
-    """
-    from gradclinic.diagnosis.session import Diagnosis
-
-    return Diagnosis(show=show)
+    return diagnose
 
 
 register_magic()

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -27,6 +28,8 @@ def run_on_ranks(script: Script, world_size: int, folder: Path) -> list[int]:
         **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"], str(world_size)),
     }
     ranks: list[subprocess.Popen[bytes]] = []
+    # Without this, ending the command would leave its ranks running.
+    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         for rank in range(world_size):
             own = dict.fromkeys(["RANK", "LOCAL_RANK", "ROLE_RANK"], str(rank))
@@ -39,6 +42,7 @@ def run_on_ranks(script: Script, world_size: int, folder: Path) -> list[int]:
         _wait(ranks, 3)  # a terminal interrupts the ranks too, and they have results to hand in
         return [INTERRUPTED]
     finally:
+        signal.signal(signal.SIGTERM, on_terminate)
         for process in ranks:
             process.kill()
             process.wait()

@@ -51,6 +51,8 @@ def run_watched(script: Script, folder: Path) -> int:
             return 1
         except BaseException as error:
             _print_as_python_would(error)
+            if "environment variable RANK expected" in str(error):
+                print("This script is written for torchrun. Add --ranks 2.", file=sys.stderr)
             return INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
     return 0
 

@@ -108,6 +108,19 @@ class Diagnosis:
             os._exit(1)
 
 
+def diagnose(*, show: bool = True) -> Diagnosis:
+    """Watch the code in a `with` block, and report what is wrong with its use of autograd.
+
+        with diagnose() as diagnosis:
+            train()
+
+    Afterwards `diagnosis.findings` lists the findings, the most important first, and
+    `diagnosis.blind_spots` what could not be seen. The block's own error is raised as usual.
+    With `show=False` no report is shown.
+    """
+    return Diagnosis(show=show)
+
+
 def _ask(watcher: Watcher, error: Exception | None) -> Result:
     try:
         return Result(watcher.findings(error), watcher.blind_spots())

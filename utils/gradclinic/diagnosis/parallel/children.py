@@ -17,6 +17,7 @@ from gradclinic.diagnosis.parallel.comparing import compare
 from gradclinic.diagnosis.parallel.journal import read_journals
 from gradclinic.diagnosis.script import current_step_limit, step_limit
 from gradclinic.diagnosis.user_code import is_user_file, user_place
+from gradclinic.parallel.ranks import packing
 from gradclinic.parallel.virtual.patches import Patches
 
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate")
@@ -67,7 +68,7 @@ class ChildWatcher:
     def __enter__(self) -> Self:
         self._patches = Patches()
         self._patches.wrap("multiprocessing.process.BaseProcess.start", self._start)
-        self._patches.wrap("gradclinic.parallel.ranks.packing.pack_function", self._pack)
+        self._patches.wrap(f"{packing.__name__}.pack_function", self._pack)
         self._patches.wrap("subprocess.Popen.__init__", self._run_program)
         return self
 

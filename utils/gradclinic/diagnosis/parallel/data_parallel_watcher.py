@@ -68,12 +68,14 @@ class DataParallelWatcher:
         scattered = original(inputs, kwargs, devices, dim)
         with torch_internals.unseen():
             firsts = [_first_tensor(share) for share in zip(*scattered, strict=False)]
+            if len(firsts) > 1 and firsts[0] is firsts[1]:  # inside an object that is not split
+                firsts = []
             chunks = tuple(first.shape[dim] for first in firsts if first is not None)
         self._call = Gathering(user_place(), None, dim, chunks)
         return scattered
 
     def _replicate(self, original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        self._call = self._call or Gathering(user_place(), None, 0, ())  # it has its own scatter
+        self._call = self._call or Gathering(user_place(), None, 0, (), has_own_scatter=True)
         self._call.wrapped_at = self._wrapped_at.get(module)
         return original(module, *args, **kwargs)
 
@@ -93,7 +95,10 @@ class DataParallelWatcher:
         if call is None or len(results) < 2:
             return original(results, *args, **kwargs)
         history = self._histories.setdefault(call.called_at, History(call))
-        self._record(call, history, results)
+        try:
+            self._record(call, history, results)
+        except Exception as error:  # forward may return anything, and the program must go on
+            self._blind_spots[f"An output of DataParallel could not be read: {error!r}"] = None
         try:
             gathered = original(results, *args, **kwargs)
         except Exception as error:

@@ -34,6 +34,8 @@ class DDPRecorder:
     ) -> None:
         self._trail, self._autograd, self._safely = trail, autograd, safely
         self._states: weakref.WeakKeyDictionary[Any, WrapperState] = weakref.WeakKeyDictionary()
+        self._never_called: Any = WeakIdKeyDictionary()
+        """By inner module, since a program that goes round the wrapper may not even keep it."""
         self._wrappers_made = 0
         self._state_of_module: Any = WeakIdKeyDictionary()
         self._changed_at: Any = WeakIdKeyDictionary()
@@ -51,6 +53,7 @@ class DDPRecorder:
         patches.wrap(f"{_DDP}.no_sync", self._no_sync)
         patches.wrap(torch_internals.BEFORE_DDP_FORWARD, self._before_forward)
         patches.wrap(torch_internals.AFTER_DDP_FORWARD, self._after_forward)
+        patches.wrap(torch_internals.CONVERT_MODULE, self._convert)
         patches.wrap("torch.nn.Parameter.__setattr__", self._set_attribute)
         patches.wrap("torch.nn.Parameter.requires_grad_", self._set_requires_grad)
         patches.enter_context(nn.modules.module.register_module_forward_pre_hook(self._module_runs))
@@ -71,7 +74,7 @@ class DDPRecorder:
         self._weights.finish()
 
     def _live(self) -> list[WrapperState]:
-        return list(self._states.values())
+        return list(dict.fromkeys([*self._states.values(), *self._never_called.values()]))
 
     def _wrap(self, original: Any, ddp: Any, *args: Any, **kwargs: Any) -> None:
         if len(args) < 2 and not kwargs.keys() & {"process_group", "device_mesh"}:
@@ -95,6 +98,7 @@ class DDPRecorder:
                     node = torch.autograd.graph.get_gradient_edge(parameter).node
                     hook = functools.partial(self._gradient_arrives, state, name)
                     self._patches.enter_context(node.register_prehook(hook))
+        self._never_called[ddp.module] = state
         for module in ddp.module.modules():
             self._state_of_module[module] = state
         self._weights.look_again()
@@ -103,6 +107,12 @@ class DDPRecorder:
         if state := self._states.get(ddp):
             state.no_sync_at = user_place()
         return original(ddp)
+
+    def _convert(self, original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = original(module, *args, **kwargs)
+        if state := self._state_of_module.get(module):
+            state.note_conversion(user_place())
+        return result
 
     def _set_attribute(self, original: Any, parameter: Any, name: str, value: Any) -> None:
         if name == "requires_grad":
@@ -126,6 +136,7 @@ class DDPRecorder:
                 self._safely(self._report_unused, state, True)
             raise
         self._inside = state
+        self._never_called.pop(ddp.module, None)
         state.first_node = torch_internals.next_node_number()
         if torch.is_grad_enabled():
             state.modules_run = {}
@@ -160,7 +171,7 @@ class DDPRecorder:
             return
         if (state := self._state_of_module.get(module)) is None:
             return
-        if self._inside is state:
+        if state == self._inside:
             state.modules_run[id(module)] = user_place()
         elif torch.is_grad_enabled():
             state.route = "bypass", self._caller_of(state, sys._getframe())

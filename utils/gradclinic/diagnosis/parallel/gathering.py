@@ -9,6 +9,7 @@ import torch
 from gradclinic.diagnosis.findings import Place
 from gradclinic.diagnosis.parallel import torch_internals
 from gradclinic.diagnosis.parallel.origins import Origins
+from gradclinic.diagnosis.parallel.values import tensor_print
 
 
 @dataclass
@@ -21,6 +22,8 @@ class Output:
     made_at: Place | None
     shapes: tuple[tuple[int, ...], ...] = ()
     is_mean: bool = False
+    is_repeated: bool = False
+    """Whether every replica returned the same values, having been given the same input."""
 
 
 @dataclass
@@ -32,6 +35,7 @@ class Gathering:
     dim: int
     chunks: tuple[int, ...]
     """How much of the batch each replica got. Empty if no tensor was split."""
+    has_own_scatter: bool = False
     returned_at: Place | None = None
     outputs: list[Output] = field(default_factory=list)
     failure: str = ""
@@ -93,6 +97,8 @@ def describe(
             with torch_internals.unseen():
                 output.shapes = tuple(tuple(value.shape) for value in values)
                 output.is_mean = torch_internals.is_a_mean(values[0])
+                if not chunks and values[0].numel() > 1:
+                    output.is_repeated = len(set(map(tensor_print, values))) == 1
         outputs.append(output)
     return outputs + list(_lists_of_samples(results[0], "output", chunks))
 

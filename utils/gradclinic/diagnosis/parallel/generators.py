@@ -24,7 +24,7 @@ def generators_of(dataset: Any) -> dict[str, Callable[[], int]]:
         "numpy.random": np.random,
     }
     module = sys.modules.get(type(dataset).__module__)
-    nearby = list(attributes(dataset))
+    nearby = attributes(dataset)
     if module and is_user_file(getattr(module, "__file__", None) or "<cell>"):
         nearby += vars(module).items()
     for name, value in nearby:

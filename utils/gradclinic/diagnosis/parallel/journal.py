@@ -12,6 +12,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from gradclinic.diagnosis.parallel.records import Journal
 
 _PART_BYTES = 2_000_000
@@ -32,7 +34,7 @@ class JournalWriter:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # on another machine
         self._part = 0
         self._file = self._open()
-        self.post("here", size)
+        self.post("here", (size, os.getpid()))
 
     def _open(self) -> Any:
         return (self.folder / f"{self.rank}.{self._part:06}.journal").open("ab", buffering=0)
@@ -56,6 +58,14 @@ class JournalWriter:
     def posted(self, topic: str) -> dict[int, Any]:
         return _posted(self.folder, topic)
 
+    def ranks_alive(self) -> set[int]:
+        alive = set()
+        for rank, (_, pid) in self.posted("here").items():
+            with contextlib.suppress(psutil.Error):
+                if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                    alive.add(rank)
+        return alive
+
     def claim(self, name: str) -> bool:
         """True for the first rank that asks."""
         try:
@@ -69,14 +79,14 @@ class JournalWriter:
     def close(self, *, tidy: bool) -> None:
         self._file.close()
         self.post("left", True)
-        if tidy and self.posted("left").keys() >= self.posted("here").keys():
+        if tidy and self.posted("left").keys() >= self.ranks_alive():
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def read_journals(folder: Path) -> list[Journal]:
     endings = _posted(folder, "ending")
     journals = []
-    for rank, world_size in sorted(_posted(folder, "here").items()):
+    for rank, (world_size, _) in sorted(_posted(folder, "here").items()):
         records: list[object] = []
         for part in sorted(folder.glob(f"{rank}.*.journal")):
             # A file ends in half a record if its rank is writing, or was killed.

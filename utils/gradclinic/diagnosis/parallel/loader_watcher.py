@@ -1,6 +1,8 @@
 """Watch the DataLoaders that have workers."""
 
 import functools
+import itertools
+import os
 import pickle
 import weakref
 from collections import Counter
@@ -20,13 +22,14 @@ from gradclinic.diagnosis.recording.graphs import Label
 from gradclinic.diagnosis.user_code import is_user_file, user_place
 from gradclinic.parallel.virtual.patches import Patches
 
+_tokens = itertools.count()
 _PASSES_KEPT = 2
 """For each line that makes a loader: its first pass, and its latest."""
 
 
 class LoaderWatcher:
     def __init__(self, made_at: Callable[[torch.Tensor], Place | None]) -> None:
-        self._tensor_made_at = made_at
+        self._tensor_made_at, self._pid = made_at, os.getpid()
         self._made_at: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._passes: dict[tuple[Place | None, int], LoaderPass] = {}
         self._held_at: dict[Place | None, Place] = {}
@@ -65,16 +68,19 @@ class LoaderWatcher:
         self._made_at[loader] = user_place()
 
     def _start_workers(self, original: Any, iterator: Any, loader: Any) -> None:
+        if os.getpid() != self._pid:  # a forked child has a watcher of its own
+            return original(iterator, loader)
         dataset, made_at = loader.dataset, self._made_at.get(loader) or user_place()
         is_stream = isinstance(dataset, IterableDataset)
         iter_at = _defined_at(type(dataset).__iter__) if is_stream else None
         watched = LoaderPass(made_at, user_place(), type(dataset).__name__, iter_at, is_stream)
         self._passes[made_at, min(self._counts[made_at], _PASSES_KEPT - 1)] = watched
         self._counts[made_at] += 1
-        loader_worker.passes[id(watched)] = watched
+        token = next(_tokens)
+        loader_worker.passes[token] = watched
         if self._counts[made_at] == 1:
             self._look_for_graphs(dataset, made_at)
-        loop = functools.partial(loader_worker.watched_worker_loop, id(watched))
+        loop = functools.partial(loader_worker.watched_worker_loop, token)
         try:
             with Patches() as patches:
                 patches.put(torch_internals.WORKER_LOOP, loop)
@@ -96,7 +102,8 @@ class LoaderWatcher:
 
 
 def _computed_at(tensor: torch.Tensor) -> Place | None:
-    notes = tensor.grad_fn.metadata.values() if tensor.grad_fn else ()
+    node: Any = tensor.grad_fn
+    notes = node.metadata.values() if node else ()
     return next((note.site.place for note in notes if isinstance(note, Label)), None)
 
 

@@ -24,7 +24,7 @@ from gradclinic.diagnosis.parallel.values import attributes, parts, sample_print
 _MOST_SAMPLES, _TRACED_LINES = 512, 400
 
 passes: WeakValueDictionary[int, LoaderPass] = WeakValueDictionary()
-"""In the main process: those that are being watched, by their ids."""
+"""In the main process: those that are being watched, by a token that their workers know."""
 
 
 def _deliver(token: int, worker: int, notes: WorkerNotes, message: Any) -> Any:

@@ -39,6 +39,10 @@ _LOST_A_PEER = re.compile(
 class RankWatcher:
     """It patches almost nothing until the process joins a group."""
 
+    _trail: Trail
+    _ddp: DDPRecorder
+    _monitor: DeadlockMonitor
+
     def __init__(
         self, autograd: AutogradWatcher, parent: Path | None, on_deadlock: Callable[[], None]
     ) -> None:
@@ -77,9 +81,7 @@ class RankWatcher:
 
     def finish(self, error: BaseException | None, *, hung: bool, stopped: bool) -> None:
         """Write down how the program ended."""
-        if self._journal is None or self._ending:
-            if self._journal and self._ending and self._ending.how == "hung" and not hung:
-                threading.Event().wait()  # the monitor's thread is about to end the process
+        if self._journal is None:
             return
         self._finishing.acquire()  # held for good, so that only one thread ever concludes
         how: Any = "hung" if hung else "stopped" if stopped else "done"
@@ -120,7 +122,7 @@ class RankWatcher:
     def _wait_for_the_others(self, journal: JournalWriter, ending: Ending) -> None:
         deadline = time.monotonic() + _WAIT_FOR_OTHERS_SECONDS
         while time.monotonic() < deadline:
-            running = journal.posted("here").keys() - journal.posted("ending").keys()
+            running = journal.ranks_alive() - journal.posted("ending").keys()
             waiting = journal.posted("waiting")
             # Some wait for what this rank does next: raise its error, or answer them in join().
             if all(
@@ -166,7 +168,9 @@ class RankWatcher:
         self._trail.start()
 
     def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._journal is None or self._ending or os.getpid() != self._pid:
+        # `autograd.grad` fills no `.grad`, so DDP never hears of it.
+        fills_grad = kwargs.get("accumulate_grad", True)
+        if not fills_grad or self._journal is None or self._ending or os.getpid() != self._pid:
             return original(*args, **kwargs)
         return self._ddp.backward(original, *args, **kwargs)
 

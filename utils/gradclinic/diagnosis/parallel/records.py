@@ -69,7 +69,14 @@ class Unaveraged:
     """Parameters got a gradient that DDP did not average."""
 
     reason: Literal[
-        "bypass", "no_sync", "second backward", "checkpoint", "unfrozen", "added", "unwrapped"
+        "bypass",
+        "no_sync",
+        "second backward",
+        "checkpoint",
+        "unfrozen",
+        "added",
+        "converted",
+        "unwrapped",
     ]
     keys: tuple[Key, ...]
     place: Place | None

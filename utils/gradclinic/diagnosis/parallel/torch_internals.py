@@ -11,6 +11,7 @@ RUN_BACKWARD = "torch.autograd._engine_run_backward"
 SET_DEFAULT_GROUP = "torch.distributed.distributed_c10d._update_default_pg"
 BEFORE_DDP_FORWARD = "torch.nn.parallel.DistributedDataParallel._pre_forward"
 AFTER_DDP_FORWARD = "torch.nn.parallel.DistributedDataParallel._post_forward"
+CONVERT_MODULE = "torch.nn.Module._apply"
 WORKER_LOOP = "torch.utils.data._utils.worker._worker_loop"
 START_WORKERS = "torch.utils.data.dataloader._MultiProcessingDataLoaderIter.__init__"
 WAIT_FOR_WORK = "torch._C._distributed_c10d.Work.wait"
@@ -148,4 +149,4 @@ def on_reading_worker_id(callback: Any) -> None:
             callback()
         return object.__getattribute__(info, name)
 
-    torch.utils.data._utils.worker.WorkerInfo.__getattribute__ = read  # type: ignore[method-assign, assignment]
+    torch.utils.data._utils.worker.WorkerInfo.__getattribute__ = read  # type: ignore[method-assign]

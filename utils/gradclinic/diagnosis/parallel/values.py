@@ -4,7 +4,8 @@ import dataclasses
 import hashlib
 import itertools
 import zlib
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -19,10 +20,10 @@ _MOST_ITEMS = 64
 def parts(value: Any, path: str = "", depth: int = 5) -> Iterator[tuple[str, Any]]:
     """The things inside nested containers, each with its path, such as `[1]['loss']`."""
     items: list[tuple[str, Any]]
-    if isinstance(value, Mapping):
-        items = [
-            (f"[{key!r}]", value[key]) for key, _ in zip(value, range(_MOST_ITEMS), strict=False)
-        ]
+    # Not any Mapping: to read an open .npz or HDF5 file would move it, before workers fork.
+    if isinstance(value, dict | UserDict):
+        entries = dict.items(value if isinstance(value, dict) else value.data)
+        items = [(f"[{key!r}]", item) for key, item in itertools.islice(entries, _MOST_ITEMS)]
     elif isinstance(value, list | tuple):
         items = [(f"[{index}]", item) for index, item in enumerate(value[:_MOST_ITEMS])]
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -75,11 +76,18 @@ def graph_nodes(roots: Any) -> Iterator[Any]:
             waiting += [following for following, _ in node.next_functions]
 
 
-def attributes(thing: Any, path: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
+def attributes(thing: Any) -> list[tuple[str, Any]]:
     """What an object holds, and what those things hold in turn. No property is run."""
+    try:
+        return list(itertools.islice(_attributes(thing, "", 3), 2000))
+    except Exception:  # a dataset may hold anything, such as a proxy that raises when touched
+        return []
+
+
+def _attributes(thing: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
     own = getattr(thing, "__dict__", None)
     if depth and isinstance(own, dict) and not isinstance(thing, type | ModuleType | torch.Tensor):
         for name, value in list(own.items())[:_MOST_ITEMS]:
             for step, part in itertools.islice(parts(value, depth=2), _MOST_ITEMS):
                 yield f"{path}{name}{step}", part
-                yield from attributes(part, f"{path}{name}{step}.", depth - 1)
+                yield from _attributes(part, f"{path}{name}{step}.", depth - 1)

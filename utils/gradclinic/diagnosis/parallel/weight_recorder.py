@@ -151,7 +151,12 @@ class WeightRecorder:
             for name, parameter in state.parameters().items():
                 if stepped is not None and id(parameter) not in stepped:
                     continue
-                if state.counted.get(name) is parameter:
+                cause: Any
+                if name in state.converted_at:
+                    cause = "converted", state.converted_at[name], state
+                elif state.ddp() is None:
+                    cause = "bypass", state.route[1], state
+                elif state.counted.get(name) is parameter:
                     cause = self._unaveraged.get(state.key(name))
                 elif state.at_wrap.get(name) is parameter:
                     cause = "unfrozen", self._changed_at(parameter), state

@@ -29,7 +29,8 @@ class WrapperState:
     """It holds the wrapper and its parameters weakly, and never a graph."""
 
     def __init__(self, ddp: Any, number: int, group: Group, wrapped_at: Place | None) -> None:
-        self.ddp = weakref.ref(ddp)
+        self.ddp, self._module = weakref.ref(ddp), weakref.ref(ddp.module)
+        self._ignored = set(ddp.parameters_to_ignore)
         self.number, self.group, self.wrapped_at = number, group, wrapped_at
         self.option: Any = "find_unused_parameters" if ddp.find_unused_parameters else ""
         reduced = torch_internals.reduced_parameters(ddp)
@@ -40,6 +41,8 @@ class WrapperState:
             {names.get(id(p), f"parameter {i}"): p for i, p in enumerate(reduced)}
         )
         self.at_wrap = weakref.WeakValueDictionary(dict(ddp.module.named_parameters()))
+        self._types = {name: (p.dtype, p.device) for name, p in self.counted.items()}
+        self.converted_at: dict[str, Place | None] = {}
         self.expects_gradients = False
         self.arrivals: dict[str, list[Arrival]] = defaultdict(list)
         self.latest_arrival = ""
@@ -60,10 +63,16 @@ class WrapperState:
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """Those that should be equal on all ranks."""
-        if (ddp := self.ddp()) is None:
+        if (module := self._module()) is None:
             return {}
-        named = ddp.module.named_parameters()
-        return {name: p for name, p in named if name not in ddp.parameters_to_ignore}
+        return {name: p for name, p in module.named_parameters() if name not in self._ignored}
+
+    def note_conversion(self, place: Place | None) -> None:
+        """A parameter of another dtype or device gets a new node, without DDP's hook."""
+        with torch_internals.unseen():
+            for name, parameter in self.counted.items():
+                if (parameter.dtype, parameter.device) != self._types[name]:
+                    self.converted_at.setdefault(name, place)
 
     def missing(self) -> list[str]:
         return [name for name in self.counted if name not in self.arrivals]

@@ -45,6 +45,10 @@ _CAUSE_AND_FIX = {
         "they joined the module after the wrap, so DDP never averages their gradients",
         "Finish building the module first, and wrap it afterwards.",
     ),
+    "converted": (
+        "they got another dtype or device after the wrap, and lost DDP's hooks with it",
+        "Convert or move the module first, and wrap it afterwards.",
+    ),
     "unwrapped": (
         "an optimiser trains them, but no DDP wrapper holds them",
         "Make them part of the wrapped module, or wrap their own module in DDP too.",

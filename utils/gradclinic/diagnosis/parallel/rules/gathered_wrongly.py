@@ -54,6 +54,15 @@ def _faults(
                 f"`{output.path}` is a string, which gather turns into '<map object at ...>'.",
                 "Return tensors only, such as class indices, and make the text after the gather.",
             )
+        elif output.is_repeated and not call.has_own_scatter:
+            yield (
+                call.called_at,
+                output.made_at,
+                f"`{output.path}` holds the whole batch {len(output.shapes)} times. DataParallel "
+                "found no tensor to split, and gave every replica the same input.",
+                "Pass tensors, alone or in tuples, lists or dicts. Arrays, strings and other "
+                "objects are not split.",
+            )
         elif output.kind == "list of samples":
             yield (
                 None,

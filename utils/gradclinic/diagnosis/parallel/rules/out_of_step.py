@@ -146,17 +146,39 @@ def _fork_that_split(conflict: Conflict) -> Fork | None:
     journals = conflict.one, conflict.other
     calls = [call for call in (conflict.call, conflict.answer) if call]
     steps = [c for journal in journals for c in journal.all(Call) if c.kind == "backward"][-1:]
-    forks = {f.place: f for call in calls + steps for p in call.stack for f in forks_over(p)}
+    forks = {fork.place: fork for call in calls + steps for fork in _around(call.stack)}
     if seen := next((place for place in disagreements(*journals) if place in forks), None):
         return forks[seen]
-    # Lines are followed for the first steps only. After that, the calls must tell.
-    for call, journal in zip(calls, reversed(journals), strict=False):
-        if call.kind == "collective" and all(c.stack != call.stack for c in journal.all(Call)):
-            guards = [f for place in call.stack for f in forks_over(place) if not f.is_loop]
-            if guard := next((f for f in guards if not f.skips), None):
-                return guard
-    around = [fork for place in conflict.call.stack for fork in forks_over(place)]
-    return next((fork for fork in around if fork.is_loop), next(iter(around), None))
+    return _likeliest_fork(conflict)
+
+
+def _likeliest_fork(conflict: Conflict) -> Fork | None:
+    """Lines are followed for the first steps only. After that, the calls must tell."""
+    for call, other in (conflict.call, conflict.other), (conflict.answer, conflict.one):
+        if call and call.kind == "collective":
+            # An `if` that the other rank has been inside, too, is not what parted them.
+            entered = {
+                fork for stack in {c.stack for c in other.all(Call)} for fork in _around(stack)
+            }
+            if guards := [f for f in _around(call.stack) if not f.is_loop and f not in entered]:
+                return guards[0]
+    around = _around(conflict.call.stack)
+    loop = next((fork for fork in around if fork.is_loop), None)
+    if _forwards_without_backward(conflict.one) != _forwards_without_backward(conflict.other):
+        steps = [call for call in conflict.one.all(Call) if call.kind == "backward"]
+        for fork in _around(steps[-1].stack) if steps else ():
+            if not fork.is_loop and loop and fork.place.line in loop.lines:
+                return fork
+    return loop or next(iter(around), None)
+
+
+def _around(stack: tuple[Place, ...]) -> list[Fork]:
+    return [fork for place in stack for fork in forks_over(place)]
+
+
+def _forwards_without_backward(journal: Journal) -> int:
+    pairs = itertools.pairwise(call.kind for call in journal.all(Call))
+    return sum(first == "forward" and second != "backward" for first, second in pairs)
 
 
 def disagreements(one: Journal, other: Journal) -> list[Place]:
@@ -165,9 +187,10 @@ def disagreements(one: Journal, other: Journal) -> list[Place]:
     for turn in other.all(Turn):
         theirs[turn.fork].append(turn.next_line)
     visits: Counter[Place] = Counter()
-    found = {}
+    found: dict[Place, None] = {}
     for turn in one.all(Turn):
-        if theirs[turn.fork][visits[turn.fork] :][:1] not in ([], [turn.next_line]):
+        visit = visits[turn.fork]
+        if visit < len(theirs[turn.fork]) and theirs[turn.fork][visit] != turn.next_line:
             found[turn.fork] = None
         visits[turn.fork] += 1
     return list(found)

@@ -7,8 +7,7 @@ from gradclinic.diagnosis.parallel.wording import related
 
 def find(watched: LoaderPass, error: BaseException | None) -> list[Finding]:
     obstacle = next(filter(None, (notes.obstacle for notes in watched.workers.values())), None)
-    place = obstacle and (obstacle.made_at or obstacle.returned_at or watched.made_at)
-    if obstacle is None or place is None:
+    if not obstacle or not (place := obstacle.made_at or obstacle.returned_at or watched.made_at):
         return []
     if obstacle.to_worker:
         message = f"The workers cannot start: {obstacle.what} cannot be pickled."

@@ -37,7 +37,7 @@ _REASON_AND_FIX = {
         f"{_SEARCH}.",
     ),
     "static_graph": (
-        "used in some steps only, though `static_graph=True` promises the same in each",
+        "backward reached other parameters in the first step, which `static_graph=True` forbids",
         "Replace `static_graph=True` with `find_unused_parameters=True`.",
     ),
 }
@@ -92,7 +92,7 @@ def _finding(
     return Finding(
         kind="ddp-unused-parameters",
         place=place,
-        message=f"No gradient came for {named(names)}{where}: {explanation}.",
+        message=f"DDP waits in vain for {named(names)}{where}: {explanation}.",
         why="DDP averages a bucket of gradients only when all of them have arrived. This step's "
         'were never averaged, and the next forward raises "Expected to have finished reduction".',
         fix=fix,
