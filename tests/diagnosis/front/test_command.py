@@ -66,6 +66,7 @@ def test_a_script_runs_as_under_python_and_stops_after_its_steps(run, tmp_path):
     assert (done.returncode, done.lines, steps) == (0, [], ["True"] * 3)
 
 
+@pytest.mark.slow
 def test_a_fault_shows_the_scripts_own_error_and_the_finding(run):
     done = run("import torch\ny = torch.ones(1, requires_grad=True).exp()\ny += 1\ny.backward()")
     assert (done.returncode, done.lines) == (1, [("train.py", 3)])

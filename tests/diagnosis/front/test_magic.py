@@ -37,6 +37,7 @@ def test_arguments_are_refused(outputs):
     assert "takes no arguments" in str(outputs["arguments"])
 
 
+@pytest.mark.slow
 def test_importing_diagnose_is_enough_for_the_magic():
     program = (
         "from IPython import InteractiveShell; shell = InteractiveShell.instance()\n"

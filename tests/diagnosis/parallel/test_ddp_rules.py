@@ -363,6 +363,13 @@ HEALTHY = {
 }
 
 
+LONG = ("a skip after lines are no longer followed", "a sharded optimiser")
+
+
+def names(cases):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in LONG)) for name in cases]
+
+
 def diagnosed(script):
     error = None
     try:
@@ -373,7 +380,7 @@ def diagnosed(script):
     return diagnosis, error
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", names(FAULTS))
 def test_a_fault_gives_one_finding_on_the_line_to_change(name, program):
     kind, words, body, _ = FAULTS[name]
     script = program(PREAMBLE, body)
@@ -391,7 +398,7 @@ def test_its_repair_gives_none(name, program):
     assert (error, diagnosis.findings, diagnosis.blind_spots) == (None, [], [])
 
 
-@pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.parametrize("name", names(HEALTHY))
 def test_a_healthy_program_is_left_in_peace(name, program):
     diagnosis, error = diagnosed(program(PREAMBLE, HEALTHY[name]))
     assert (error, diagnosis.findings, diagnosis.blind_spots) == (None, [], [])

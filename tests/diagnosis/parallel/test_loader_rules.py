@@ -94,6 +94,14 @@ FAULTS = {
         points = torch.randn(16, 3, requires_grad=True)  #!
         list(Loader(TensorDataset(points)))
         """, (", requires_grad=True", "")),
+    "the same, held by a dataset of one's own": (SEND, """
+        class Points(Sized):
+            def __init__(self):
+                self.points = torch.randn(16, 3, requires_grad=True)  #!
+            def __getitem__(self, index):
+                return self.points[index]
+        list(Loader(Points()))
+        """, (", requires_grad=True", "")),
     "a graph that no collate refuses, so torch would hang": (SEND, """
         weight = torch.ones(3, requires_grad=True)
         class Scaled(Sized):

@@ -49,7 +49,7 @@ class Diagnosis:
         self._watchers = [
             self._ranks,
             DataParallelWatcher(),
-            LoaderWatcher(autograd.made_at),
+            LoaderWatcher(),
             ChildWatcher(),
             autograd,
         ]

@@ -6,7 +6,6 @@ import os
 import pickle
 import weakref
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -16,6 +15,7 @@ from torch.utils.data import IterableDataset
 from gradclinic.diagnosis.findings import Finding, Place
 from gradclinic.diagnosis.parallel import loader_worker, torch_internals
 from gradclinic.diagnosis.parallel.loader_notes import LoaderPass, Obstacle
+from gradclinic.diagnosis.parallel.origins import assigned_at
 from gradclinic.diagnosis.parallel.rules import repeated_items, same_random_numbers, unsendable
 from gradclinic.diagnosis.parallel.values import attributes
 from gradclinic.diagnosis.recording.graphs import Label
@@ -28,8 +28,8 @@ _PASSES_KEPT = 2
 
 
 class LoaderWatcher:
-    def __init__(self, made_at: Callable[[torch.Tensor], Place | None]) -> None:
-        self._tensor_made_at, self._pid = made_at, os.getpid()
+    def __init__(self) -> None:
+        self._pid = os.getpid()
         self._made_at: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._passes: dict[tuple[Place | None, int], LoaderPass] = {}
         self._held_at: dict[Place | None, Place] = {}
@@ -95,7 +95,7 @@ class LoaderWatcher:
             if isinstance(part, torch.Tensor) and not isinstance(part, torch.nn.Parameter):
                 with torch_internals.unseen():
                     if part.requires_grad and (
-                        place := self._tensor_made_at(part) or _computed_at(part)
+                        place := _computed_at(part) or assigned_at(part, dataset)
                     ):
                         self._held_at[loader_made_at] = place
                         return

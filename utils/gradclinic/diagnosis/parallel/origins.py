@@ -1,8 +1,10 @@
 """Which of the user's lines made each value that a call returns."""
 
+import dis
+import sys
 import weakref
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from gradclinic.diagnosis.findings import Place
 from gradclinic.diagnosis.parallel import torch_internals
 from gradclinic.diagnosis.parallel.line_tracer import NOTHING
 from gradclinic.diagnosis.parallel.values import parts
+from gradclinic.diagnosis.user_code import is_user_file, is_user_frame
 
 
 class Origins:
@@ -45,3 +48,26 @@ class Origins:
             if place and isinstance(part, torch.Tensor) and not part.is_nested:
                 with torch_internals.unseen():
                     self.shapes.append((place, tuple(part.shape)))
+
+
+def assigned_at(value: Any, owner: Any) -> Place | None:
+    """For a value made before tracing: the line that put it in a variable, or in `owner`."""
+    for frame in filter(is_user_frame, torch_internals.callers(sys._getframe())):
+        names = {name for name, other in frame.f_locals.items() if other is value}
+        stores = _stores(frame.f_code, names)
+        if earlier := [place for place in stores if place.line <= frame.f_lineno]:
+            return earlier[-1]
+    code = getattr(type(owner).__init__, "__code__", None)
+    if code is None or not is_user_file(code.co_filename):
+        return None
+    names = {name for name, other in vars(owner).items() if other is value}
+    return next(iter(_stores(code, names)), None)
+
+
+def _stores(code: CodeType, names: set[str]) -> list[Place]:
+    return [
+        Place(code.co_filename, step.positions.lineno)
+        for step in dis.get_instructions(code)
+        if step.opname.startswith("STORE_") and step.argval in names
+        if step.positions and step.positions.lineno
+    ]
