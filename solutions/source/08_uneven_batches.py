@@ -251,8 +251,8 @@ check("batch-budget", by_length)
 batches = by_length([len(sentence) for sentence in corpus], budget=512)
 random.Random(0).shuffle(batches)
 loaders = {
-    "32 sentences a batch": DataLoader(corpus, batch_size=32, collate_fn=pad),
-    "your batches": DataLoader(corpus, batch_sampler=batches, collate_fn=pad),
+    "32 rows": DataLoader(corpus, batch_size=32, collate_fn=pad),
+    "yours": DataLoader(corpus, batch_sampler=batches, collate_fn=pad),
 }
 curves(
     {name: [words.numel() for words in loader] for name, loader in loaders.items()},
@@ -439,8 +439,8 @@ class Slow(Dataset):
 
 
 def timed_epoch(workers):
-    options = {"num_workers": workers, "persistent_workers": workers > 0}
-    loader = DataLoader(for_workers(Slow()), batch_size=None, **options)
+    options = {"prefetch_factor": 1, "persistent_workers": True} if workers else {}
+    loader = DataLoader(for_workers(Slow()), batch_size=None, num_workers=workers, **options)
     if workers:
         list(loader)  # an untimed epoch, in which the workers start
     spans = []
@@ -462,9 +462,9 @@ waiting(
 # and the slower of the two sets the pace. More workers load several batches at once. Each loads **whole**
 # batches, in turn, so the first batch comes no sooner.
 #
-# A worker runs at most `prefetch_factor` batches ahead, two by default, and then waits. Once the main
-# lane has no gaps, further workers only cost memory. Workers are also started afresh for every epoch,
-# unless you pass `persistent_workers=True`.
+# A worker runs at most `prefetch_factor` batches ahead (one here, two by default), and then waits.
+# Once the main lane has no gaps, further workers only cost memory. Workers are also started afresh for
+# every epoch, unless you pass `persistent_workers=True`.
 #
 # ### Exercise: the pace of a long epoch
 #

@@ -1,0 +1,130 @@
+"""What lesson 08 says about torch and no cell shows, and that it holds however workers start."""
+
+import multiprocessing
+import pickle
+import random
+import threading
+
+import numpy
+import pytest
+import torch
+from nbformat.v4 import new_code_cell
+from torch.utils.data import ChainDataset, DataLoader, TensorDataset, get_worker_info
+
+from gradclinic.checking import Miss, progress_file
+from gradclinic.exercises.uneven_batches.workers import in_workers
+from lessons.harness import execute, further_answers, notebook, source, verdict
+
+LESSON = "08_uneven_batches"
+WITH_WORKERS = ("loader-shards", "loader-noise")
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+forks = pytest.mark.skipif(
+    multiprocessing.get_all_start_methods()[0] != "fork", reason="a test's class needs a fork"
+)
+
+
+def solution(exercise):
+    [cell] = [cell for cell in source(LESSON).with_role("answer") if cell.exercise == exercise]
+    return cell.text
+
+
+@pytest.fixture
+def spawning():
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("spawn", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+
+
+def test_the_loader_seeds_three_global_generators_for_each_worker_and_epoch_repeatably():
+    def draws(worker):
+        return torch.rand(1, dtype=torch.float64).item(), random.random(), numpy.random.rand()
+
+    torch.manual_seed(0)
+    first, second = in_workers(draws, 2), in_workers(draws, 2)
+    assert [len(set(column)) for column in zip(*first, *second, strict=True)] == [4, 4, 4]
+    torch.manual_seed(0)
+    assert in_workers(draws, 2) == first
+
+
+@forks
+def test_workers_load_whole_batches_in_turn_and_start_afresh_unless_persistent():
+    class Counting:
+        calls = 0
+
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            self.calls += 1
+            return get_worker_info().id, self.calls
+
+    for persistent, first_count in (False, 1), (True, 5):
+        loader = DataLoader(Counting(), 2, num_workers=2, persistent_workers=persistent)
+        assert [workers.tolist() for workers, _ in loader] == [[0, 0], [1, 1], [0, 0]]
+        assert [counts[0] for _, counts in loader][0] == first_count
+        assert loader.prefetch_factor == 2
+
+
+def test_a_stream_refuses_a_distributed_sampler():
+    sampler = torch.utils.data.DistributedSampler(range(4), num_replicas=2, rank=0)
+    with pytest.raises(ValueError, match="expected unspecified sampler option"):
+        DataLoader(ChainDataset([]), sampler=sampler)
+
+
+def test_a_sample_with_a_graph_is_refused_as_the_dataset_is_sent_to_a_spawned_worker():
+    dataset = TensorDataset(2 * torch.ones(4, requires_grad=True))
+    with pytest.raises(RuntimeError, match="Cowardly refusing to serialize non-leaf"):
+        iter(DataLoader(dataset, num_workers=1, multiprocessing_context="spawn"))
+
+
+def test_a_function_defined_inside_another_cannot_be_pickled():
+    def collate(batch):
+        return batch
+
+    with pytest.raises((AttributeError, pickle.PicklingError), match="local object"):
+        pickle.dumps(collate)
+
+
+def test_what_a_spawned_worker_could_not_get_is_a_miss_under_fork_too():
+    lock = threading.Lock()
+    with pytest.raises(Miss, match="cannot be sent to a worker"):
+        in_workers(lambda worker: lock.locked(), 1)
+
+
+def test_a_result_that_cannot_travel_is_a_miss_and_no_hang():
+    with pytest.raises(Miss, match="raised TypeError in a worker"):
+        in_workers(lambda worker: threading.Lock(), 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("exercise", WITH_WORKERS)
+def test_a_check_starts_workers_after_cuda_has_started(exercise):
+    torch.ones(1, device="cuda").sum().item()
+    assert verdict(LESSON, exercise, solution(exercise)).passed
+
+
+@pytest.mark.slow
+def test_the_solved_lesson_runs_cleanly_where_workers_are_spawned(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADCLINIC_START_METHOD", "spawn")
+    book = notebook("solutions", LESSON)
+    spawn = 'import multiprocessing; multiprocessing.set_start_method("spawn", force=True)'
+    book.cells.insert(0, new_code_cell(spawn))
+    book.cells.append(new_code_cell("print(len(list(make_loader(corpus, 128, PAD))))"))
+    outputs = [out for cell in execute(book, tmp_path).cells for out in cell.get("outputs", [])]
+    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+    assert "Cowardly refusing" in str(outputs)
+    assert outputs[-1].text == "4\n"
+    assert progress_file.solved() == {cell.exercise for cell in source(LESSON).with_role("test")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "says", ["every worker yields the same items", "the workers draw the same noise", "in __iter__"]
+)
+def test_a_wrong_answer_fails_for_the_same_reason_in_spawned_workers(says, spawning):
+    [answer] = [each for each in further_answers(LESSON) if says in (each.says or "")]
+    result = verdict(LESSON, answer.exercise, answer.code)
+    assert not result.passed
+    assert answer.says in f"{result.headline}\n{result.explanation}"
