@@ -9,10 +9,11 @@ import pytest
 from nbgrader.api import Gradebook
 
 from classroom.test_release import library, nbgrader, release, strings_in
-from classroom.uploads import FILE, LESSON, POINTS, Notebook, course, our, write
+from classroom.uploads import FILE, LESSON, POINTS, Notebook, course, our, sources, write
 from gradclinic.commands import WrongCall
 from gradclinic_grader.commands import main
 from gradclinic_grader.course import load_course
+from gradclinic_grader.submissions.batch import open_submissions
 
 ADDITION = f"additions/{LESSON}.py"
 SETTINGS = (
@@ -92,6 +93,18 @@ def test_any_exercise_of_any_lesson_can_be_dropped_with_its_heading(tmp_path):
         assert theirs.points.keys() == ours.points.keys() - set(drop)
         if headings(ours) == len(ours.points):
             assert headings(theirs) == len(theirs.points), name
+
+
+def test_a_part_dropped_after_the_class_handed_in_no_longer_costs_the_whole(tmp_path):
+    settings = 'lessons = ["10_capstone"]\ndrop = ["capstone-score"]'
+    edition = load_course(write(tmp_path / "edition", {"course.toml": settings}))
+    ours = course().lessons["10_capstone"]
+    write(tmp_path / "class", {"ada/10_capstone.ipynb": json.dumps(ours.learner)})
+    with open_submissions(tmp_path / "class", edition) as batch:
+        [row] = batch
+    [solution] = [cell.source for cell in ours.solved.cells if cell.id == "capstone-score-answer"]
+    assert solution.partition("\n")[2] in sources(row, "setup")
+    assert (row.status, sources(row, "helper")) == ("graded", [])
 
 
 def test_build_writes_the_editions_notebooks_and_knows_when_they_are_stale(tmp_path):

@@ -8,7 +8,7 @@ from nbformat import NotebookNode, from_dict
 
 from gradclinic_grader.submissions.answers import Answer, find_answer
 from gradclinic_grader.submissions.matching import Piece, match
-from gradclinic_grader.submissions.notebook_file import NotebookFile
+from gradclinic_grader.submissions.notebook_file import Cell, NotebookFile
 from gradclinic_grader.submissions.outline import HEADING, Outline, Slot, squeezed
 from gradclinic_grader.submissions.own_code import Helper, bring_forward, own_code
 from gradclinic_grader.submissions.python_code import analyse
@@ -61,7 +61,7 @@ class Work:
 
 
 def normalise(file: NotebookFile, outline: Outline) -> Work:
-    pieces = match(file.cells, outline)
+    pieces = match([cell for cell in file.cells if not _is_given(cell, outline)], outline)
     code = [piece for piece in pieces if piece.cell.is_code and not piece.is_untouched_demo]
     answers = {id: find_answer(each, code, outline) for id, each in outline.exercises.items()}
     written = {
@@ -91,6 +91,16 @@ def normalise(file: NotebookFile, outline: Outline) -> Work:
     if not file.is_script and not file.is_damaged:
         _note_changed_cells(work, pieces)
     return work
+
+
+def _is_given(cell: Cell, outline: Outline) -> bool:
+    """An answer to a dropped exercise must not replace the solution that the setup now holds."""
+    ids = {*HEADING.findall(cell.source), cell.grade_id.removesuffix("-answer")} - {""}
+    if not (cell.is_code and ids and ids <= outline.lesson.dropped):
+        return False
+    binds = analyse(cell.source).binds
+    setup = [slot.code for slot in outline.slots if slot.role == "setup"]
+    return any(code.binds and code.binds <= binds for code in setup)
 
 
 def _note_absences(work: Work, file: NotebookFile) -> None:
