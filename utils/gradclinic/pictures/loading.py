@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from matplotlib.patches import Patch
 
@@ -12,7 +13,7 @@ from gradclinic.pictures.plots import canvas, finish
 Span = tuple[str, str, int, float, float]
 """Who was busy; with "load" or "step"; for which batch; from when; until when, in seconds."""
 
-_STYLES = {
+_STYLES: dict[str, dict[str, Any]] = {
     "load": {"facecolor": FROZEN.fill, "edgecolor": FROZEN.line, "linestyle": "--"},
     "step": {"facecolor": TRAINABLE.fill, "edgecolor": TRAINABLE.line, "linestyle": "-"},
 }

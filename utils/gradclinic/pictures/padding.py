@@ -1,6 +1,7 @@
 """Batches of sequences as rectangles, in which the padding shows."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from matplotlib.patches import Patch
 
@@ -8,8 +9,17 @@ from gradclinic.pictures.palette import FROZEN, INK, PAPER, TRAINABLE
 from gradclinic.pictures.picture import Picture
 from gradclinic.pictures.plots import canvas, finish
 
-_WORDS = {"facecolor": TRAINABLE.fill, "edgecolor": TRAINABLE.line, "linewidth": 0.7}
-_PADDING = {"facecolor": PAPER, "edgecolor": FROZEN.line, "linewidth": 0.4, "hatch": "////"}
+_WORDS: dict[str, Any] = {
+    "facecolor": TRAINABLE.fill,
+    "edgecolor": TRAINABLE.line,
+    "linewidth": 0.7,
+}
+_PADDING: dict[str, Any] = {
+    "facecolor": PAPER,
+    "edgecolor": FROZEN.line,
+    "linewidth": 0.4,
+    "hatch": "////",
+}
 
 
 def padded(
@@ -38,7 +48,7 @@ def padded(
         axis.set_title(f"{title}: {slots} slots, {share:.0%} padding", size=10, color=INK)
         axis.set_yticks(middles, names or [f"batch {n}" for n in range(len(batches))], color=INK)
         axis.set(xlabel="position in the sentence", ylim=(tallest - 1, -1))
-        axis.xaxis.get_major_locator().set_params(integer=True)
+        axis.locator_params("x", integer=True)
     widest = max(axis.get_xlim()[1] for axis in figure.axes)
     for axis in figure.axes:
         axis.set_xlim(0, widest)

@@ -15,7 +15,7 @@ IGNORE = -100
 TAGS = 5
 
 # GPUs, each row's length, and the rows that nobody has tagged.
-CASES = (
+CASES: tuple[tuple[int, list[int], list[int]], ...] = (
     (2, [3, 9, 2, 4], []),
     (3, [2, 4, 8, 1, 3, 5, 6], []),
     (2, [6, 2, 3, 4], [2, 3]),

@@ -38,9 +38,9 @@ def in_workers(job: Callable[[int], Result], count: int) -> list[Result]:
         gc.collect()  # a forked worker must not be the one to free a GPU tensor
     results = []
     for outcome in list(DataLoader(_Jobs(parcel, count), batch_size=None, num_workers=count)):
-        result, error = pickle.loads(outcome)
-        if error:
-            raise Miss(*error)
+        result, failure = pickle.loads(outcome)
+        if failure:
+            raise Miss(*failure)
         results.append(result)
     return results
 
