@@ -5,6 +5,7 @@ from nbclient.exceptions import CellExecutionError
 from nbformat.v4 import new_code_cell, new_notebook
 
 from gradclinic.checking import progress_file
+from gradclinic.messages.triage import triage
 from lessons.harness import NAMES, execute, notebook, source
 from lessons.test_sources import sections
 
@@ -20,6 +21,11 @@ def test_the_solved_lesson_runs_cleanly_and_shows_its_pictures(name, tmp_path):
     assert len(pictures) >= (1 if name.startswith("00") else 4)
     assert progress_file.solved() == {cell.exercise for cell in source(name).with_role("test")}
     assert list(tmp_path.iterdir()) == []
+    texts = [output.get("data", {}).get("text/plain", "") for output in outputs]
+    errors = [text for text in texts if "(expected here)" in text]
+    code = [cell.source for cell in book.cells if cell.cell_type == "code"]
+    assert len(errors) >= sum("expect_error(" in text for text in code)
+    assert [error for error in errors if not triage(error).explained] == []
 
 
 @pytest.mark.parametrize("name", ONE_FAST)

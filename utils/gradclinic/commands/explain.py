@@ -1,0 +1,82 @@
+"""Say what an error means, how to repair it, and which lesson teaches it."""
+
+import argparse
+import os
+import re
+import shutil
+import sys
+from typing import BinaryIO
+
+from gradclinic.commands import WrongCall
+
+_MOST_MEGABYTES = 200
+_WIDEST = 96
+
+
+def main(argv: list[str]) -> int:
+    # A paste has words such as "---->" and "-1", so nothing but a leading --help is an option.
+    if argv[:1] in (["-h"], ["--help"]):
+        _parser().print_help()
+        return 0
+    from gradclinic.messages.answer import answer
+    from gradclinic.messages.triage import triage
+
+    paste = _paste(argv[1:] if argv[:1] == ["--"] else argv)
+    if not paste.strip():
+        raise WrongCall(
+            "there is no text to explain. Give the error in quotes, or on standard input. "
+            "In a pipe, write 2>&1 before the bar: errors go to standard error."
+        )
+    result = triage(paste)
+    print(answer(result, width=max(40, min(_WIDEST, shutil.get_terminal_size().columns - 1))))
+    return 0 if result.explained else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gradclinic explain",
+        description=__doc__,
+        epilog="Exit status: 0 explained, 1 not known, 2 no text.",
+    )
+    parser.add_argument(
+        "text",
+        nargs="*",
+        metavar="TEXT",
+        help="a message, a part of one, a whole traceback, or the name of a log file "
+        "(default: standard input)",
+    )
+    return parser
+
+
+def _paste(words: list[str]) -> str:
+    if words in ([], ["-"]):
+        if sys.stdin is None:
+            return ""
+        if sys.stdin.isatty():
+            end = "Ctrl-Z and Enter" if os.name == "nt" else "Ctrl-D"
+            print(f"Paste the error. Then press {end}, on a line of its own.", file=sys.stderr)
+        return _read(sys.stdin.buffer)
+    if all(map(os.path.isfile, words)) or _is_meant_as_a_file(words):
+        return "\n\n".join(map(_read_file, words))
+    return " ".join(words)
+
+
+def _is_meant_as_a_file(words: list[str]) -> bool:
+    return len(words) == 1 and bool(re.fullmatch(r"\S+\.(?:log|txt|out|err)", words[0]))
+
+
+def _read_file(name: str) -> str:
+    try:
+        with open(name, "rb") as file:
+            return _read(file)
+    except OSError as error:
+        raise WrongCall(f"cannot read {name}: {error.strerror}") from None
+
+
+def _read(stream: BinaryIO) -> str:
+    from gradclinic.messages.cleaning import decoded
+
+    data = stream.read(_MOST_MEGABYTES * 2**20 + 1)
+    if len(data) > _MOST_MEGABYTES * 2**20:
+        raise WrongCall(f"the text is over {_MOST_MEGABYTES} MB. Give only the end of the log.")
+    return decoded(data)

@@ -1,0 +1,70 @@
+"""Put the result of a triage into words, for a terminal."""
+
+import textwrap
+from collections.abc import Iterable
+
+from gradclinic.messages.catalogue import Entry
+from gradclinic.messages.triage import Triage
+
+_LONGEST_QUOTE = 200
+_SCOPE = (
+    "It knows the messages of autograd, DataParallel, DistributedDataParallel and DataLoader "
+    "workers that the lessons teach. If yours is one of those, paste the whole traceback, down to "
+    "its last line."
+)
+
+
+def answer(result: Triage, width: int) -> str:
+    parts = [_explanation(entry, width) for entry in result.explained]
+    unknown = [_printable(result.unknown)] if result.unknown else []
+    titles = [entry.title for entry in result.candidates]
+    if result.explained:
+        parts.append(
+            _list("The paste has another error too, which is not indexed:", unknown, width)
+        )
+        parts.append(_list("These words are also in:", titles, width))
+    elif titles:
+        parts.append(_list("Paste more of the message. These words are in:", titles, width))
+    else:
+        heading = "Unknown error: gradclinic does not know this message."
+        parts += [_list(heading, unknown, width) or heading, _folded(_SCOPE, width)]
+    also = [entry.title for entry in result.also]
+    parts.append(_list("Also in the paste (give one alone to have it explained):", also, width))
+    return "\n\n".join(filter(None, parts))
+
+
+def _explanation(entry: Entry, width: int) -> str:
+    title = _folded(entry.title, width)
+    # Never folded, so that a section's heading can be copied and searched for.
+    places = [f"  {lesson}, section: {section}" for lesson, section in entry.lessons]
+    return "\n\n".join(
+        [
+            f"{title}\n{'=' * max(map(len, title.splitlines()))}",
+            f"Cause\n{_folded(entry.cause, width, '  ', '  ')}",
+            _list("Usual fixes", entry.fixes, width),
+            _list("False fixes", entry.false_fixes, width),
+            "\n".join(["Lesson (open it with `gradclinic lab`)", *places]),
+        ]
+    )
+
+
+def _list(heading: str, items: Iterable[str], width: int) -> str:
+    lines = [_folded(item, width, "  - ", "    ") for item in items]
+    return "\n".join([heading, *lines]) if lines else ""
+
+
+def _folded(text: str, width: int, first: str = "", further: str = "") -> str:
+    return textwrap.fill(
+        text,
+        width,
+        initial_indent=first,
+        subsequent_indent=further,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _printable(quote: str) -> str:
+    """The user's own text, without what a terminal would obey or fail to encode."""
+    shown = "".join(char if " " <= char <= "~" else "?" for char in quote[:_LONGEST_QUOTE])
+    return shown + ("..." if len(quote) > _LONGEST_QUOTE else "")
