@@ -8,6 +8,7 @@ import contextlib
 import gc
 import io
 import statistics
+import sys
 import time
 import tracemalloc
 import warnings
@@ -37,9 +38,25 @@ def training_step(net: nn.Module, batch: torch.Tensor) -> Step:
     return step
 
 
+class Loop(nn.ModuleList):
+    """Unlike a Sequential of stock layers, this is watched call by call to the end."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for layer in self:
+            x = layer(x)
+        return x
+
+
+def mlp_layers() -> list[nn.Module]:
+    return [part for _ in range(20) for part in (nn.Linear(32, 32), nn.ReLU())]
+
+
 def tiny_mlp() -> Step:
-    layers = [part for _ in range(20) for part in (nn.Linear(32, 32), nn.ReLU())]
-    return training_step(nn.Sequential(*layers), torch.randn(16, 32))
+    return training_step(nn.Sequential(*mlp_layers()), torch.randn(16, 32))
+
+
+def looped_mlp() -> Step:
+    return training_step(Loop(mlp_layers()), torch.randn(16, 32))
 
 
 def transformer() -> Step:
@@ -66,7 +83,8 @@ def print_cost(repeats: int) -> None:
     print("| model | steps | unwatched step | `diagnose` | anomaly mode | limit | aim |")
     print("|---|---|---|---|---|---|---|")
     for name, make, steps, limit, aim in (
-        ("20-layer MLP, width 32", tiny_mlp, 200, 3, 1.5),
+        ("20-layer MLP, width 32, as a Sequential", tiny_mlp, 200, 3, 1.5),
+        ("the same, as a loop in `forward`", looped_mlp, 200, 3, 1.5),
         ("4-layer transformer, width 128", transformer, 40, 1.4, 1.1),
     ):
         step = make()
@@ -82,7 +100,7 @@ def print_cost(repeats: int) -> None:
 
 
 def print_memory(steps: int) -> None:
-    step, process, rows = tiny_mlp(), psutil.Process(), []
+    step, process, rows = looped_mlp(), psutil.Process(), []
     marks = {steps // 10, steps // 2, steps}
     tracemalloc.start()
     with contextlib.redirect_stdout(io.StringIO()), diagnose():
@@ -90,6 +108,7 @@ def print_memory(steps: int) -> None:
             step()
             if number in marks:
                 gc.collect()
+                sys._clear_type_cache()  # it holds on to attribute names that torch builds
                 rows.append((number, tracemalloc.get_traced_memory()[0], process.memory_info().rss))
     tracemalloc.stop()
     print("| watched steps of the MLP | Python's heap, since the start | resident memory |")

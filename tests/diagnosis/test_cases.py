@@ -20,9 +20,10 @@ def values(variables):
             tensors.update(parts)
         elif isinstance(value, torch.Tensor):
             tensors[name] = value
-    tensors |= {f"{name}.grad": t.grad for name, t in tensors.items() if t.is_leaf}
+    whole = {name: t for name, t in tensors.items() if t._base is None and t.is_leaf}
+    tensors |= {f"{name}.grad": t.grad for name, t in whole.items()}
     return {
-        name: None if t is None else t.detach().to_dense().double().numpy().tobytes()
+        name: None if t is None else t.data.to_dense().double().numpy().tobytes()
         for name, t in tensors.items()
     }
 

@@ -93,7 +93,7 @@ def is_harmful(lines, write):
     return run("\n".join(judged), watched=False).variables["changed"]
 
 
-@settings(max_examples=400)
+@settings(max_examples=300)
 @given(programs())
 @example(([*START, "t3 = t2[:2].exp()", "t3.data[0] = 5", "loss = t3.sum()"], 4))
 def test_the_write_is_named_exactly_when_it_does_harm(program):

@@ -10,7 +10,7 @@ from gradclinic.diagnosis.findings import Finding, Place, Related
 from gradclinic.diagnosis.recording import torch_internals as internals
 from gradclinic.diagnosis.recording.graphs import Backward, Walk
 from gradclinic.diagnosis.recording.leaves import Holder
-from gradclinic.diagnosis.recording.record import THREADS, Failure, Listener, Record
+from gradclinic.diagnosis.recording.record import SCRIPTED, THREADS, Failure, Listener, Record
 from gradclinic.diagnosis.recording.recorder import Recorder
 from gradclinic.diagnosis.recording.sites import Site
 from gradclinic.diagnosis.rule import Rule
@@ -52,6 +52,8 @@ class AutogradWatcher(Listener):
         sentences = dict(self._record.unseen)
         if self._record.module_calls.ran_in_other_threads:
             sentences[THREADS] = None
+        if self._record.module_calls.ran_scripted:
+            sentences[SCRIPTED] = None
         doubts = self._ask(lambda rule: list(rule.doubts()))
         return [*sentences, *(doubt for some in doubts for doubt in some)]
 

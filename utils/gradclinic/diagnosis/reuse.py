@@ -73,7 +73,10 @@ def _classify(
     made = old.label.site
     repeats = (reference() for reference in made.recent)
     if new and any(again is not None and again.tick > earlier.tick for again in repeats):
-        return Reuse.CARRIED, _carrier(old, new, backward.site)
+        place = _carrier(old, new, backward.site)
+        detaches = (cut.place for cut in record.cuts.all.values() if cut.operation == "detach")
+        idle = next((at for at in detaches if place and syntax.drops_a_copy_of(at, place)), None)
+        return Reuse.CARRIED, idle or place
     has_stepped = record.clock.last_update > earlier.tick
     if earlier.site is backward.site or is_from_an_earlier_step(old, backward):
         if new and _tick(new) < earlier.tick and not has_stepped:

@@ -17,7 +17,7 @@ from gradclinic.diagnosis.findings import Place
 from gradclinic.diagnosis.user_code import is_user_file
 
 _SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-_ONLY_FORM = {"shape", "size", "dim", "ndim", "dtype", "device", "numel"}
+_ONLY_FORM = re.compile(r"shape|size|n?dim|dtype|device|numel|len|new_.*|.*_like|.*_as")
 _COLLECTING = {"append", "appendleft", "extend", "add", "insert", "push", "store", "put"}
 
 
@@ -73,18 +73,18 @@ def _later_reads(tree: ast.AST, line: int, column: int) -> dict[int, set[str]]:
         return {}
     statement, scope = _enclosing(call, (ast.stmt,)), _enclosing(call, _SCOPES)
     statements = [node for node in _inside(scope) if isinstance(node, ast.stmt)]
-    names = _aliases(argument.id, [s for s in statements if s.lineno < statement.lineno])
+    names = _aliases(argument.id, [s for s in statements if _start(s) < _start(statement)])
     reads: dict[int, set[str]] = {}
     for name in names:
-        rebound = [s for s in statements if s.lineno >= statement.lineno and name in _bound(s)]
-        last = min((s.end_lineno or s.lineno for s in rebound), default=10**9)
+        later = [s for s in statements if _start(s) >= _start(statement)]
+        end = min((_end(s) for s in later if name in _bound(s)), default=(10**9, 0))
         for node in _inside(scope):
-            is_use = isinstance(node, ast.Name) and node.id == name and node is not argument
-            if is_use and statement.lineno <= node.lineno <= last and _uses_values(node):
+            if not isinstance(node, ast.Name) or node.id != name or node is argument:
+                continue
+            if _start(statement) <= _start(node) < end and _uses_values(node):
                 user = _enclosing(node, (ast.stmt,))
-                span = (user.lineno, user.end_lineno) if not hasattr(user, "body") else None
-                first, end = span or (node.lineno, node.lineno)
-                for number in range(first, end + 1):
+                whole = node if hasattr(user, "body") else user
+                for number in range(whole.lineno, _end(whole)[0] + 1):
                     reads.setdefault(number, set()).add(name)
     return reads
 
@@ -132,6 +132,15 @@ def rebinds_itself(place: Place) -> bool:
     match _statement_at(place):
         case ast.Assign([ast.Name(name)], ast.BinOp(left)):
             return name in _mentioned(left)
+    return False
+
+
+def drops_a_copy_of(place: Place, used: Place) -> bool:
+    """Whether a line is a bare `state.detach()`, for a name that the line `used` reads."""
+    statement, user = _statement_at(place), _statement_at(used)
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(owner, "detach"))) if user is not None:
+            return bool(_mentioned(owner) & _mentioned(user))
     return False
 
 
@@ -201,14 +210,27 @@ def _bound(statement: ast.stmt) -> set[str]:
     return {n.id for n in parts if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
 
 
+def _start(node: ast.stmt | ast.expr) -> tuple[int, int]:
+    return node.lineno, node.col_offset
+
+
+def _end(node: ast.stmt | ast.expr) -> tuple[int, int]:
+    if isinstance(node, ast.For):  # it binds its target at once
+        node = node.iter
+    return node.end_lineno or node.lineno, node.end_col_offset or 0
+
+
 def _mentioned(tree: ast.AST) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
 def _uses_values(name: ast.Name) -> bool:
     parent = name.parent  # type: ignore[attr-defined]
-    if isinstance(parent, ast.Attribute) and parent.attr in _ONLY_FORM:
-        return False
+    function = parent.func if isinstance(parent, ast.Call) else parent
+    if isinstance(function, ast.Attribute | ast.Name) and function is not name:
+        called = function.attr if isinstance(function, ast.Attribute) else function.id
+        if _ONLY_FORM.fullmatch(called):
+            return False
     return isinstance(name.ctx, ast.Load) or isinstance(parent, ast.AugAssign)
 
 

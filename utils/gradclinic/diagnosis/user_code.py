@@ -5,10 +5,12 @@ cell or `exec`'d text. It never blames torch, the standard library, an installed
 gradclinic.
 """
 
+import inspect
 import os
 import sys
 import sysconfig
 import traceback
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from types import FrameType, FunctionType
@@ -94,3 +96,10 @@ def is_user_class(kind: type) -> bool:
     methods = (getattr(value, "__func__", value) for value in vars(kind).values())
     codes = (method.__code__ for method in methods if isinstance(method, FunctionType))
     return any(is_user_file(code.co_filename) for code in codes)
+
+
+def last_line_of(function: Callable[..., object]) -> Place | None:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or not is_user_file(code.co_filename):
+        return None
+    return Place(code.co_filename, max(line for _, _, line in code.co_lines() if line))

@@ -25,6 +25,8 @@ def got_grad(record: Record, tensor: Tensor, gradient: Tensor | None, frame: Fra
     site = record.sites.at(frame, "grad")
     if gradient is None:
         if record.clock.era:
+            if leaf is not None and leaf.bit and site not in record.empty_reads:
+                record.name_leaves()
             label = record.label_of(tensor)
             is_past = label is not None and label.tick < record.clock.last_backward
             made_at = label.site if label and is_past and not tensor.retains_grad else None
@@ -39,7 +41,7 @@ def got_grad(record: Record, tensor: Tensor, gradient: Tensor | None, frame: Fra
 
 
 def set_grad(record: Record, tensor: Tensor) -> None:
-    record.leaves.of(tensor).was_cleared = True
+    record.leaves.of(tensor).clear()
 
 
 def got_data(record: Record, tensor: Tensor, alias: Tensor, frame: FrameType) -> None:
@@ -63,7 +65,7 @@ def set_data(record: Record, tensor: Tensor, old: Tensor | None, frame: FrameTyp
         memory.writes += [w for w in earlier.writes if w.route is route and w.target == id(tensor)]
         memory.gradient_of = earlier.gradient_of
     memory.writes.append(write)
-    record.wants_walk |= record.clock.is_mid_step
+    record.note_unchecked_write(site)
     if record.running_step is None and site.is_direct:
         note_owner(record, memory, write)
 

@@ -10,7 +10,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from gradclinic.diagnosis.recording.cuts import How
 from gradclinic.diagnosis.recording.graphs import Backward, Walk
 from gradclinic.diagnosis.recording.operations import tensors_in
-from gradclinic.diagnosis.recording.record import Failure, Record, is_due
+from gradclinic.diagnosis.recording.record import EARLIER, Failure, Record, is_due
 
 _PASSES_A_LABEL = 4
 
@@ -79,6 +79,14 @@ class BackwardPass:
                 leaf.reached += 1
                 if leaf.replaces:
                     leaf.replaces.heir_gets_gradients = True
+        is_unknown = any(root.label is None and root.leaf is None for root in walk.roots)
+        if (
+            is_unknown
+            and self._outer is None
+            and not record.unseen
+            and not record.clock.last_forward
+        ):
+            record.unseen[EARLIER] = None
         record.cuts.arrive(walk, backward.site)
         record.listener.on_backward(backward, walk)
         for step in walk.run:

@@ -40,7 +40,9 @@ def made_parameter(record: Record, frame: FrameType, args: Any, result: torch.Te
     while above is not None and not leaf.made_in_forward:
         leaf.made_in_forward = internals.is_module_call(above)
         above = above.f_back
-    if frame.f_code.co_name != "__deepcopy__" and len(args) > 1:
+    if frame.f_code.co_name == "__deepcopy__":
+        leaf.copied_from(record.leaves.table.get(frame.f_locals.get("self")))
+    elif len(args) > 1:
         attributes.rewrapped(record, "Parameter", args[1], result, frame)
         if not result.requires_grad and not record.cuts.trails.get(result):
             cut = record.cuts.cut(How.FROZEN, leaf.made_at.place)

@@ -48,6 +48,8 @@ class Cut:
     first_era: int
     inside: Place | None = None
     """For a block such as `no_grad`: its first line that used a trainable tensor."""
+    returns_at: Place | None = None
+    """For a custom Function: the last line of its backward."""
     behind: int = 0
     """The bits of all the leaves that were seen behind it."""
     lost: int = 0
@@ -65,7 +67,7 @@ Trail = tuple[tuple[Cut, int], ...]
 class Cuts:
     def __init__(self, leaves: Leaves, clock: Clock, key: str) -> None:
         self._leaves, self._clock, self._key = leaves, clock, key
-        self.all: dict[tuple[Place, How], Cut] = {}
+        self.all: dict[tuple[Place, How, str], Cut] = {}
         self.trails: WeakTable[Trail] = WeakTable()
         self.block: Cut | None = None
         """The `no_grad` block, or its like, that was entered last."""
@@ -77,9 +79,9 @@ class Cuts:
     def cut(self, how: How, place: Place | None, operation: str = "") -> Cut | None:
         if place is None:
             return None
-        found = self.all.get((place, how))
+        found = self.all.get((place, how, operation))
         if found is None:
-            found = self.all[place, how] = Cut(how, place, operation, self._clock.era)
+            found = self.all[place, how, operation] = Cut(how, place, operation, self._clock.era)
         return found
 
     def through(self, cut: Cut | None, sources: Iterable[torch.Tensor]) -> Trail:

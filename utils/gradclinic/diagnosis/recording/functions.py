@@ -9,11 +9,11 @@ from gradclinic.diagnosis.recording.cuts import How, joined
 from gradclinic.diagnosis.recording.operations import tensors_in
 from gradclinic.diagnosis.recording.record import Record
 from gradclinic.diagnosis.recording.results import label_node
-from gradclinic.diagnosis.user_code import is_user_class
+from gradclinic.diagnosis.user_code import is_user_class, last_line_of
 
 
 class FunctionCall:
-    def __init__(self, record: Record, function: type, args: Any, frame: FrameType) -> None:
+    def __init__(self, record: Record, function: Any, args: Any, frame: FrameType) -> None:
         self._record, self._args, self._frame = record, args, frame
         self._site = record.sites.at(frame, function.__name__)
         self._is_users = is_user_class(function)
@@ -25,6 +25,8 @@ class FunctionCall:
             is_cut = is_checkpoint or self._is_users
             place = self._site.place if is_cut else None
             record.cuts.block = record.cuts.cut(how, place, function.__name__)
+            if self._is_users and record.cuts.block and not record.cuts.block.returns_at:
+                record.cuts.block.returns_at = last_line_of(function.backward)
 
     def finish(self, result: Any) -> None:
         record, cuts = self._record, self._record.cuts

@@ -1,5 +1,6 @@
 """The life of each trainable tensor: who made it, who holds it, and whether it learns."""
 
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -16,6 +17,9 @@ from gradclinic.diagnosis.recording.writes import Route, Write, Writes
 
 if TYPE_CHECKING:
     from gradclinic.diagnosis.recording.census import Home
+
+_MOST_STALE = 2000
+_WATCHED_UPDATES = 8
 
 
 @dataclass(eq=False)
@@ -42,6 +46,7 @@ class Leaf:
     made_in_forward: bool = False
     is_untrained: bool = False
     """Known to hold its initial values: made while watching, and never loaded or copied."""
+    copy_of: "weakref.ref[Leaf] | None" = None
     unfrozen_at: Site | None = None
     replaced_by: Replacement | None = None
     replaces: Replacement | None = None
@@ -59,14 +64,30 @@ class Leaf:
     read_at: Site | None = None
     moved_by_hand: bool = False
 
-    was_cleared: bool = False
+    is_cleared: bool = False
+    """Whether its gradient has been cleared since its last update."""
+    was_ever_cleared: bool = False
     updates: int = 0
     stale_updates: int = 0
-    """Updates whose gradient still included that of the update before."""
+    """The latest updates in a row whose gradient still included that of the update before."""
     gradient_version: int = -1
     update_era: int = -1
     updated_at: Site | None = None
-    accumulated_at: Site | None = None
+
+    def clear(self) -> None:
+        self.is_cleared = self.was_ever_cleared = True
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether its clearing needs no more watching.
+
+        An attack may move a leaf by hand while gradients add up on purpose, so one clearing is
+        enough there. An optimiser should find a fresh gradient at every step.
+        """
+        return self.was_ever_cleared and (not self.is_held or self.updates >= _WATCHED_UPDATES)
+
+    def copied_from(self, source: "Leaf | None") -> None:
+        self.copy_of = None if source is None else weakref.ref(source)
 
     @property
     def name(self) -> str:
@@ -95,7 +116,8 @@ class Leaves:
         """The latest optimiser of each site. They outlive the program's own objects."""
         self.uncleared: WeakTable[Leaf] = WeakTable()
         """Those that have been updated, and whose gradient has not yet been seen cleared."""
-        self.stale: dict[Leaf, None] = {}
+        self.stale: dict[Leaf, Site | None] = {}
+        """Those with two stale updates in a row, and the backward line that added to them."""
         self.last_backward: Site | None = None
         self.last_clearing: tuple[Site, int] | None = None
 
@@ -138,7 +160,7 @@ class Leaves:
         for tensor, leaf in zip(_tensors(optimiser), holder.leaves, strict=True):
             if tensor.grad is not None:
                 leaf.was_fed, leaf.hungry_steps = True, 0
-                if not leaf.was_cleared:
+                if not leaf.is_settled:
                     self.updated(leaf, site)
             elif tensor.requires_grad:
                 leaf.hungry_steps += 1
@@ -160,7 +182,8 @@ class Leaves:
         if leaf.read_era != self._clock.era or not self._clock.era:
             return False
         self._clock.last_update = self._clock.now
-        self.updated(leaf, site)
+        if not leaf.is_held:  # else the optimiser's step is the update, and this a perturbation
+            self.updated(leaf, site)
         return True
 
     def before_backward(self, site: Site) -> None:
@@ -168,9 +191,9 @@ class Leaves:
         for tensor, leaf in self.uncleared.items():
             gradient = tensor.grad
             # Looking at every number is costly, and needless once the habit is plain.
-            if gradient is None or (leaf.updates < 8 and _is_zero(gradient)):
-                leaf.was_cleared = True
-            if leaf.was_cleared:
+            if gradient is None or (leaf.updates <= _WATCHED_UPDATES and _is_zero(gradient)):
+                leaf.clear()
+            if leaf.is_cleared:
                 self.uncleared.drop(tensor)
 
     def replaced(self, old: list[torch.Tensor], new: list[torch.Tensor], site: Site) -> None:
@@ -188,14 +211,16 @@ class Leaves:
 
     def updated(self, leaf: Leaf, site: Site) -> None:
         """A leaf has moved along its gradient. Was that gradient cleared since the last time?"""
-        tensor = None if leaf.was_cleared else self.tensor_of(leaf)
+        tensor = None if leaf.is_settled else self.tensor_of(leaf)
         if tensor is None or tensor.grad is None or leaf.update_era == self._clock.era:
             return
         gradient = tensor.grad
-        if leaf.updates and version(gradient) != leaf.gradient_version:
+        if leaf.is_cleared:
+            leaf.is_cleared, leaf.stale_updates = False, 0
+        elif leaf.updates and version(gradient) != leaf.gradient_version:
             leaf.stale_updates += 1
-            leaf.accumulated_at = leaf.accumulated_at or self.last_backward
-            self.stale[leaf] = None
+            if leaf.stale_updates == 2 and len(self.stale) < _MOST_STALE:
+                self.stale.setdefault(leaf, self.last_backward)
         leaf.updates += 1
         leaf.gradient_version, leaf.update_era = version(gradient), self._clock.era
         leaf.updated_at = site

@@ -58,7 +58,7 @@ class ModuleCalls:
         self.running: list[Call] = []
         self.changed: WeakTable[ChangedInput] = WeakTable()
         self.stale_reads: dict[Site, tuple[ChangedInput, Place | None]] = {}
-        self.ran_in_other_threads = False
+        self.ran_in_other_threads = self.ran_scripted = self.is_unwelcome = False
 
     @property
     def is_on(self) -> bool:
@@ -67,7 +67,11 @@ class ModuleCalls:
     def turn_on(self, *, afresh: bool = False) -> None:
         if afresh:
             self._passes_left, self._calls_left = _PASSES, _CALLS
-        if not self._handles and self._passes_left > 0 and self._calls_left > 0:
+        if (
+            not (self._handles or self.is_unwelcome)
+            and self._passes_left > 0
+            and self._calls_left > 0
+        ):
             self._handles = [
                 register_module_forward_pre_hook(self._enter),
                 register_module_forward_hook(self._leave),
@@ -140,6 +144,7 @@ class ModuleCalls:
             self.ran_in_other_threads = True
             return
         self._modules.of(module)
+        self.ran_scripted |= isinstance(module, torch.jit.ScriptModule)
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         first = weakref.ref(tensors[0]) if tensors else None
         self.running.append(Call(id(module), first, len(tensors) > 1))

@@ -43,6 +43,7 @@ OVERWRITES = _names("copy_ zero_ fill_ normal_ uniform_ random_ bernoulli_ index
 _PROPERTIES = {
     ("grad", "__get__"): Sort.GET_GRAD,
     ("grad", "__set__"): Sort.SET_GRAD,
+    ("_grad", "__set__"): Sort.SET_GRAD,
     ("grad", "__delete__"): Sort.SET_GRAD,
     ("data", "__get__"): Sort.GET_DATA,
     ("data", "__set__"): Sort.SET_DATA,

@@ -24,6 +24,10 @@ from gradclinic.diagnosis.recording.writes import Writes
 COMPILED = "Code inside torch.compile was not watched. Run once without it to check that part."
 SCRIPTED = "Code inside TorchScript was not watched. Run once without it to check that part."
 THREADS = "Code in other threads, such as DataParallel's replicas, was not watched."
+EARLIER = (
+    "Backward ran on a graph whose making was not seen. Watch the forward pass too, and if you "
+    "can, the lines that make the model and the optimiser."
+)
 TRANSFORMS = "What ran inside a torch.func transform, such as vmap or grad, was not watched."
 
 _numbers = itertools.count()
@@ -116,6 +120,10 @@ class Record:
     def label_of(self, tensor: torch.Tensor) -> Label | None:
         node = tensor.grad_fn
         return None if node is None else node.metadata.get(self.key)
+
+    def note_unchecked_write(self, site: Site) -> None:
+        """Torch will not check this write. If its line is new, look into the next pass."""
+        self.wants_walk |= site.is_early(self.clock.era)
 
     def name_leaves(self) -> None:
         """Bring each leaf's `home` up to date."""

@@ -2,6 +2,8 @@
 
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -16,6 +18,7 @@ from gradclinic.diagnosis.recording.calls import CallWatcher
 from gradclinic.diagnosis.recording.patches import Patch
 from gradclinic.diagnosis.recording.record import COMPILED, SCRIPTED, THREADS, Record
 from gradclinic.diagnosis.recording.taps import Original, Taps
+from gradclinic.diagnosis.user_code import is_user_frame
 
 
 class Recorder:
@@ -29,9 +32,9 @@ class Recorder:
         self._is_on = False
         taps = [
             *self._taps.table(),
-            (torch, "compile", self._out_of_sight(None)),
-            (torch.jit, "script", self._out_of_sight(SCRIPTED)),
-            (torch.jit, "trace", self._out_of_sight(SCRIPTED)),
+            (torch, "compile", self._compile),
+            (torch.jit, "script", self._script),
+            (torch.jit, "trace", self._script),
         ]
         self._patches = [Patch(owner, name, self._here(tap)) for owner, name, tap in taps]
         self._patches.append(Patch(torch.overrides, "has_torch_function", _without_our_modes))
@@ -88,19 +91,30 @@ class Recorder:
 
         return around
 
-    def _out_of_sight(self, blind_spot: str | None) -> Original:
+    def _compile(self, original: Original, _: FrameType, /, *args: Any, **kwargs: Any) -> Any:
+        # A compiled module warns of global module hooks.
+        self._record.module_calls.is_unwelcome |= bool(args) and isinstance(
+            args[0], torch.nn.Module
+        )
+        with self._away():
+            return original(*args, **kwargs)
+
+    def _script(self, original: Original, frame: FrameType, /, *args: Any, **kwargs: Any) -> Any:
+        if is_user_frame(frame):  # libraries script small helpers as they are imported
+            self._record.unseen[SCRIPTED] = None
+        if args and isinstance(args[0], type):
+            kwargs = internals.with_caller_further_up(kwargs, 3)  # this, `around` and the patch
+        with self._away():
+            return original(*args, **kwargs)
+
+    @contextmanager
+    def _away(self) -> Iterator[None]:
         """Compilers read the functions that they meet, so they must meet torch's own."""
-
-        def tap(original: Original, frame: FrameType, /, *args: Any, **kwargs: Any) -> Any:
-            if blind_spot and self._record.sites.at(frame, "script").is_direct:
-                self._record.unseen[blind_spot] = None
-            above = self._turn_off()
-            try:
-                return original(*args, **kwargs)
-            finally:
-                self._turn_on(above)
-
-        return tap
+        above = self._turn_off()
+        try:
+            yield
+        finally:
+            self._turn_on(above)
 
     def _watch_compiler(self) -> None:
         compiler = internals.compiler()

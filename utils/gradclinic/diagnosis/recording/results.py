@@ -28,12 +28,18 @@ def note_result(
         else:
             label_node(record, node, record.sites.at(frame, name), args, inputs, frame)
     elif isinstance(result, tuple | list):
-        results = [r for r in operations.tensors_in(result) if not any(r is i for i in inputs)]
+        given, every = set(map(id, inputs)), operations.tensors_in(result)
+        results = [each for each in every if id(each) not in given]
         for each in results:
             node = each.grad_fn
             if node is not None and record.key not in node.metadata:
                 label_node(record, node, record.sites.at(frame, name), args, inputs, frame)
-        if graphless := [each for each in results if each.grad_fn is None]:
+        graphless = [each for each in results if each.grad_fn is None]
+        is_mixed = torch.is_grad_enabled() and any(each.requires_grad for each in every)
+        if is_mixed and all(each.is_floating_point() for each in graphless):
+            # As in `broadcast_tensors`: these came from the inputs that had no graph either.
+            inputs = [tensor for tensor in inputs if not tensor.requires_grad]
+        if graphless:
             note_no_graph(record, name, args, inputs, graphless, frame)
 
 

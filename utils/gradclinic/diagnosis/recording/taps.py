@@ -70,10 +70,10 @@ class Taps:
         record.running_step = None
         self.end_pause()
         if holder := record.quietly(record.leaves.stepped, optimiser, site):
-            is_fused = holder.last_step.route is Route.FUSED_STEP
-            record.wants_walk |= is_fused and record.clock.is_mid_step
+            if holder.last_step.route is Route.FUSED_STEP:
+                record.note_unchecked_write(site)
             site.count += 1
-            if is_due(site.count) or holder.steps <= 2 < site.count < 1000:
+            if is_due(site.count):
                 record.quietly(record.listener.on_step, holder)
 
     def end_pause(self) -> None:

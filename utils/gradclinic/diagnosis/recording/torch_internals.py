@@ -33,6 +33,11 @@ def compiler() -> ModuleType | None:
     return sys.modules.get("torch._dynamo.eval_frame")
 
 
+def with_caller_further_up(kwargs: dict[str, Any], frames: int) -> dict[str, Any]:
+    """TorchScript looks up the names in a class by counting frames up from its own."""
+    return {**kwargs, "_frames_up": kwargs.get("_frames_up", 0) + frames}
+
+
 def modes() -> list[TorchFunctionMode]:
     return torch.overrides._get_current_function_mode_stack()
 

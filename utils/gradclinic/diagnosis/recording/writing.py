@@ -77,8 +77,8 @@ class Writing:
             name = "max_norm" if write.route is Route.MAX_NORM else "inplace"
             write.setting = record.modules.setting_behind(self._frame, name)
         self._memory.writes.append(write)
-        # Writes between steps are frequent, and harm no graph unless one was carried over.
-        record.wants_walk |= record.clock.is_mid_step and self._memory.is_exposed
+        if self._memory.is_exposed:
+            record.note_unchecked_write(self._site)
         note_owner(record, self._memory, write)
         if self._old_values is not None and not torch.equal(self._old_values, target):
             self._note_changed_input()
@@ -87,6 +87,8 @@ class Writing:
         leaf = self._memory.leaf and record.leaves.tensor_of(self._memory.leaf)
         if leaf is not None and self._site.operation in ("copy_", "__setitem__"):
             results.note_poured(record, leaf, inputs[1:], self._frame)
+            for source in filter(None, map(record.writes.known, inputs[1:])):
+                record.leaves.of(leaf).copied_from(source.leaf)
         if record.running_backward is not None:
             self._look_again(record.running_backward)
 
@@ -139,4 +141,4 @@ def note_owner(record: Record, memory: Memory, write: Write) -> None:
         # Scaling a gradient by hand, as a home-made momentum does, shows that it is looked after.
         is_scaled = write.site.operation == "mul_" and write.site.is_direct
         if write.site.operation in _CLEARING or is_scaled:
-            memory.gradient_of.was_cleared = True
+            memory.gradient_of.clear()

@@ -19,10 +19,12 @@ class ChangedInput(Rule):
             lines = [(change.call, "passed the input, and took the result")]
             if read is not None:
                 lines.append((read, "read the input again, after it had changed"))
+            is_own = change.callee in (change.write.site.operation, setting and setting.module)
+            whose = "its input" if is_own else f"the input of {change.callee}"
             yield Finding(
                 "changed-input",
                 place,
-                f"{operation_in_words(change.write)} changes the input of {change.callee}, and "
+                f"{operation_in_words(change.write)} changes {whose}, and "
                 "the caller still uses that input.",
                 "The caller gets the changed values where it expects the original ones. Nothing "
                 "raises, and the model computes another function than its code suggests.",

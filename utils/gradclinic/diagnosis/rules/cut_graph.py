@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 from gradclinic.diagnosis.findings import Finding
 from gradclinic.diagnosis.recording.cuts import Cut, How
@@ -48,7 +49,11 @@ class CutGraph(Rule):
                 (cut.backward, "ran backward, which stopped at the cut"),
                 (holder.made_at, "made the optimiser that expects a gradient"),
             )
-            yield cut_finding(cut, effect, *lines, is_rebinding=is_rebinding)
+            finding = cut_finding(cut, effect, *lines, is_rebinding=is_rebinding)
+            if cut.returns_at and all(leaf.reached for leaf in leaves):  # it returned None
+                lines = related((cut.place, "applied the Function")) + lines
+                finding = replace(finding, place=cut.returns_at, related=lines)
+            yield finding
         # Nobody checkpoints a block that is not meant to learn, so this needs no optimiser.
         for cut in list(self.record.cuts.all.values()):
             if cut.how is How.CHECKPOINT and not self.record.leaves.holders:
@@ -62,8 +67,15 @@ def _should_learn(leaf: Leaf, cut: Cut, holder: Holder) -> bool:
     if leaf.was_fed:  # a cut that begins later is a schedule, unless a copy took the leaf's place
         is_copied = cut.how is How.REBINDING or bool(cut.reborn & leaf.bit)
         return leaf.hungry_steps >= 2 and is_copied and not (leaf.is_parameter and leaf.home)
-    # A teacher may share an optimiser with its student, through `model.parameters()`. It then
-    # follows the student by a moving average, or it is in evaluation mode while the student is not.
+    return not _is_teacher(leaf, holder)
+
+
+def _is_teacher(leaf: Leaf, holder: Holder) -> bool:
+    """A teacher may share its student's optimiser, through `model.parameters()`.
+
+    It then follows the student by hand, or is a copy of it, or is alone in evaluation mode.
+    """
+    original = leaf.copy_of() if leaf.copy_of else None
     is_resting = leaf.home is not None and not leaf.home.is_training
     has_student = any(o.was_fed and o.home and o.home.is_training for o in holder.leaves)
-    return not (leaf.moved_by_hand or (is_resting and has_student))
+    return leaf.moved_by_hand or bool(original and original.was_fed) or (is_resting and has_student)

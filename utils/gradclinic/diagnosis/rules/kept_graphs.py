@@ -21,7 +21,6 @@ _NEVER = 1 << 62
 
 @dataclass(frozen=True)
 class _Glimpse:
-    count: int
     leaves: frozenset[int]
     size: int
 
@@ -33,6 +32,8 @@ class _Pile:
     is_chained: bool
     is_training: bool
     keeper: Place | None
+    reach: int
+    """How many sites its graphs pass through."""
 
 
 class KeptGraphs(Rule):
@@ -49,22 +50,20 @@ class KeptGraphs(Rule):
             site.next_look = site.count + PILE // 2
             return
         with Walk([node], self.record.key) as walk:
+            reach = len({label.site for label in walk.labels()})
             is_chained = sum(label.site is site for label in set(walk.labels())) >= PILE
-            glimpse = _Glimpse(site.count, frozenset(map(id, walk.leaves())), len(walk.steps))
+            glimpse = _Glimpse(frozenset(map(id, walk.leaves())), len(walk.steps))
         is_training = labels[-1].era - labels[0].era >= PILE // 2
-        if not is_training:
-            # With no backward passes to count steps by, compare two results in a row. The layers
-            # of a deep model differ in their leaves, and a recurrence is a chain of non-scalars.
+        if not (is_training and is_chained):
             last = self._glimpses.pop(site, None)
             if last is None:
                 self._glimpses[site] = glimpse
                 return
-            is_total = is_chained and _is_scalar(node)
-            if last.leaves != glimpse.leaves or not (is_total or last.size == glimpse.size):
+            if not _is_repeated(last, glimpse, is_training, is_chained and _is_scalar(node)):
                 site.next_look = 4 * site.count
                 return
         keeper = site.place if is_chained else self._keeper(site, labels[0])
-        self._piles[site] = _Pile(labels[PILE // 2].tick, is_chained, is_training, keeper)
+        self._piles[site] = _Pile(labels[PILE // 2].tick, is_chained, is_training, keeper, reach)
         site.next_look = _NEVER
         self.record.wants_walk = True
 
@@ -74,9 +73,9 @@ class KeptGraphs(Rule):
         for name, container in _containers(frame.f_globals if frame else {}):
             items = container.values() if isinstance(container, dict) else container
             tensors = (t for t in tensors_in(islice(items, 4 * PILE)) if base_of(t) is t)
-            if frame and any(self.record.label_of(tensor) is oldest for tensor in tensors):
-                if place := syntax.adder_to(name, frame.f_code.co_filename):
-                    return place
+            is_keeper = any(self.record.label_of(tensor) is oldest for tensor in tensors)
+            if is_keeper and frame and (place := syntax.adder_to(name, frame.f_code.co_filename)):
+                return place
         return next(filter(None, map(syntax.keeper_of, site.places)), None)
 
     def on_backward(self, backward: Backward, walk: Walk) -> None:
@@ -94,9 +93,20 @@ class KeptGraphs(Rule):
             piles = [(s, p) for s, p in self._piles.items() if p.is_training == is_training]
             if piles:
                 # All the lines of a step pile up together. The last is the one that is kept.
-                site, pile = piles[-1]
+                site, pile = max(piles, key=lambda each: (each[1].is_chained, each[1].reach))
                 if finding := _finding(site, pile):
                     yield finding
+
+
+def _is_repeated(last: _Glimpse, this: _Glimpse, is_training: bool, is_total: bool) -> bool:
+    """Whether two results in a row are the same work done twice.
+
+    One line also makes many live results when it runs many layers, or many models; those differ
+    in their leaves. A recurrence has the same leaves, but grows, and is no scalar total.
+    """
+    if is_training:
+        return bool(last.leaves & this.leaves)
+    return last.leaves == this.leaves and (is_total or last.size == this.size)
 
 
 def _containers(variables: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -34,8 +34,25 @@ class LossWithoutGraph(Rule):
         if "not have been used in the graph" in message and failure.walk is not None:
             wanted = sum({self.record.leaves.of(t).bit for t in failure.wanted if t.is_leaf})
             trail = tuple(each for each in self._trails_into(failure.walk) if each[1] & wanted)
-            return self._blame(trail, "the tensor that you asked about is not reached", failure)
+            effect = "the tensor that you asked about is not reached"
+            return self._blame(trail, effect, failure) or self._side_branch(failure, failure.walk)
         return None
+
+    def _side_branch(self, failure: Failure, walk: Walk) -> Finding | None:
+        unused = (t for t in failure.wanted if t.grad_fn is not None and not walk.has(t.grad_fn))
+        label = next(filter(None, map(self.record.label_of, unused)), None)
+        if label is None or label.site.place is None:
+            return None
+        return Finding(
+            "cut-graph",
+            label.site.place,
+            "A gradient is asked for this tensor, but the output was not computed from it.",
+            "A slice, a view or a cast is a new node. The output came from the original tensor.",
+            "Ask for the original's gradient, and slice that; or compute the output from this one.",
+            "`allow_unused=True` removes the error, and gives None for a gradient.",
+            "01_computation_graphs",
+            related((failure.site, "asked for the gradient")),
+        )
 
     def on_backward(self, backward: Backward, walk: Walk) -> None:
         """`loss.requires_grad_()` hides the error: backward then ends at the cut's own result."""
@@ -92,7 +109,7 @@ def _no_cut(failure: Failure) -> Finding | None:
         "cut-graph",
         failure.site.place,
         "This runs backward from a tensor that has no graph, and no cut was seen on the way to it.",
-        "Torch builds a graph only from tensors that require grad, and only while gradients are on.",
+        "Torch builds a graph only from tensors that require grad.",
         "Make what should learn an `nn.Parameter`, or call `.requires_grad_()` on it, before the "
         "forward pass.",
         "`loss.requires_grad_(True)` makes a new leaf with no history: backward then runs, and "

@@ -9,21 +9,21 @@ from gradclinic.diagnosis.recording.leaves import Leaf
 from gradclinic.diagnosis.recording.sites import Site
 from gradclinic.diagnosis.rule import Rule, names, related
 
-_STALE_UPDATES = 2
-
 
 class NeverCleared(Rule):
     rank = 42
 
     def on_backward(self, backward: Backward, walk: Walk) -> None:
-        if self.record.leaves.stale and backward.site.count <= 4:
+        if backward.site.count <= 4 and any(
+            leaf.stale_updates for _, leaf in self.record.leaves.uncleared.items()
+        ):
             self.record.name_leaves()
 
     def findings(self) -> Iterable[Finding]:
         groups: dict[Site | None, list[Leaf]] = defaultdict(list)
-        for leaf in list(self.record.leaves.stale):
-            if leaf.stale_updates >= _STALE_UPDATES and not leaf.was_cleared:
-                groups[leaf.accumulated_at].append(leaf)
+        for leaf, site in list(self.record.leaves.stale.items()):
+            if leaf.was_fed or not leaf.was_ever_cleared:
+                groups[site].append(leaf)
         for site, leaves in groups.items():
             if site is None or site.place is None:
                 continue
@@ -31,7 +31,7 @@ class NeverCleared(Rule):
             yield Finding(
                 "gradients-never-cleared",
                 site.place,
-                f"The gradient of {names(leaves)} is never cleared between updates.",
+                f"The gradient of {names(leaves)} is not cleared between updates.",
                 "Backward adds to `.grad`. Each update then follows the sum of all the gradients "
                 "so far, and overshoots.",
                 f"Clear it once for each update, before this line: {clearing}.",

@@ -44,13 +44,18 @@ class NotInOptimiser(Rule):
             return
         of = self.record.leaves.of
         leaves = {step: of(step.leaf) for step in walk.steps if step.leaf is not None}
-        loose = {s: leaf for s, leaf in leaves.items() if not leaf.is_held and leaf.reached}
+        loose = {step: leaf for step, leaf in leaves.items() if self._is_worth_noting(leaf)}
         if loose:
             trained = set(downstream(step for step, leaf in leaves.items() if leaf.is_held))
             for step, leaf in loose.items():
                 is_on_top = all(_joins(user, trained) for user in step.users)
                 self._loose[leaf] = self._loose.get(leaf, True) and is_on_top
             self._remade.update({leaf.made_at for leaf in loose.values() if leaf.reached == 1})
+
+    def _is_worth_noting(self, leaf: Leaf) -> bool:
+        """A new input at every step is not, or the notes would grow without end."""
+        is_new = leaf.reached == 1 and leaf.made_in_forward and self._remade[leaf.made_at] < 8
+        return not leaf.is_held and (leaf.reached > 1 or is_new)
 
     def on_step(self, holder: Holder) -> None:
         loose = [leaf for leaf in self._loose if not leaf.is_held]
@@ -121,16 +126,16 @@ class NotInOptimiser(Rule):
             if leaf.unfrozen_at:
                 cause = "This unfreezes parameters that the optimiser was not given"
                 return _Sign(leaf.unfrozen_at.place, cause, fix)
-        if not leaf.is_parameter:
-            return None
         lost = reduce(or_, (cut.lost for cut in self.record.cuts.all.values()), 0)
         if wrong := _misdirected(leaf, holders, lost):
             place = _place(wrong)
             if home and home.model_made_at and leaf.made_tick > wrong.made_tick > 0:
                 place = home.model_made_at
-            fix = "Make the optimiser from the model that is being trained, after that model."
-            return _Sign(place, "The optimiser holds another model's parameters", fix)
-        if self._was_forgotten(leaf, holders):
+            fix = "Make the optimiser last, from the very tensors that the forward pass uses."
+            return _Sign(
+                place, "The optimiser holds other tensors than those that are being trained", fix
+            )
+        if leaf.is_parameter and self._was_forgotten(leaf, holders):
             return _Sign(_place(holder), "This optimiser leaves out a part of the model", _ADD)
         return None
 
@@ -163,13 +168,17 @@ def _joins(user: Step, trained: set[Step]) -> bool:
 def _misdirected(leaf: Leaf, holders: list[Holder], lost: int) -> Holder | None:
     """An optimiser none of whose parameters is in use, or that only repeats an earlier one."""
     for index, holder in enumerate(holders):
-        is_idle = all(o.hungry_steps >= _STEPS and not o.bit & lost for o in holder.leaves)
-        is_alike = len(holders) == 1 or any(other.shape == leaf.shape for other in holder.leaves)
+        is_idle = all(
+            (other.hungry_steps >= _STEPS or not other.was_fed) and not other.bit & lost
+            for other in holder.leaves
+        )
+        is_alike = any(other.shape == leaf.shape for other in holder.leaves)
+        is_alike |= leaf.is_parameter and len(holders) == 1
         is_twin = any(
             earlier.leaves == holder.leaves and _overlap(earlier, holder)
             for earlier in holders[:index]
         )
-        if (is_idle and is_alike) or is_twin:
+        if (is_idle and is_alike) or (is_twin and leaf.is_parameter):
             return holder
     return None
 

@@ -26,13 +26,12 @@ class Overwritten(Rule):
             return None
         now, saved = int(found[1]), int(found[2])
         suspects = self._suspects(walk, failure.message, saved, now)
-        for step, label, memory in suspects:
-            write = self._write(memory, label, saved) or self._accumulation(memory)
-            if write is not None:
-                finding = describe(
-                    self.record, walk, backward, Overwrite(step, write), is_silent=False
-                )
-                return _with_accumulation(finding, write, label, self.record.backwards, backward)
+        for find in (self._later_write, self._own_write, self._accumulation):
+            for step, label, memory in suspects:
+                if memory is not None and (write := find(memory, label, saved)):
+                    cause = Overwrite(step, write)
+                    finding = describe(self.record, walk, backward, cause, is_silent=False)
+                    return self._with_accumulation(finding, write, label, backward)
         return _writer_unknown(suspects[0][1], backward) if suspects else None
 
     def _suspects(
@@ -52,37 +51,40 @@ class Overwritten(Rule):
         hidden.sort(key=lambda each: not any(w.version == saved + 1 for w in each[2].writes))
         return plain or hidden
 
-    def _write(self, memory: Memory | None, label: Label, saved: int) -> Write | None:
-        if memory is None:
-            return None
-        # An in-place operation can overwrite what it has itself just saved, as `x *= x` does.
-        own = [w for w in memory.writes if w.site is label.site and w.version == saved + 1]
-        later = [
-            write
-            for write in writes_since(self.record, memory, label)
-            if write.route not in _RAISE_NO_VERSION
-        ]
-        exact = [w for w in later if w.version == saved + 1 or w.route is Route.STEP]
-        # A write through `.data` has a counter of its own, and so is never the exact one.
-        return next(iter(exact or own or later), None)
+    def _later_write(self, memory: Memory, label: Label, saved: int) -> Write | None:
+        later = writes_since(self.record, memory, label)
+        later = [write for write in later if write.route not in _RAISE_NO_VERSION]
+        if self._own_write(memory, label, saved) or self._is_accumulated(memory, saved):
+            later = [write for write in later if write.version == saved + 1]
+        # A write through `.data` has a counter of its own, so prefer the one that fits.
+        exact = [w for w in later if w.version == saved + 1 or w.route is not Route.DATA]
+        return next(iter(exact or later), None)
 
-    def _accumulation(self, memory: Memory | None) -> Write | None:
+    def _own_write(self, memory: Memory, label: Label, saved: int) -> Write | None:
+        """An in-place operation can overwrite what it has itself just saved, as `x *= x` does."""
+        own = (w for w in memory.writes if w.tick == label.tick - 1 and w.version == saved + 1)
+        return next(own, None)
+
+    def _is_accumulated(self, memory: Memory, saved: int) -> bool:
         """Only backward itself writes to a `.grad` without a call that we see."""
-        if memory is None or memory.read_at is None or memory.read_at.operation != "grad":
+        is_gradient = memory.read_at is not None and memory.read_at.operation == "grad"
+        return is_gradient and not any(write.version == saved + 1 for write in memory.writes)
+
+    def _accumulation(self, memory: Memory, label: Label, saved: int) -> Write | None:
+        if memory.read_at is None or not self._is_accumulated(memory, saved):
             return None
         return Write(memory.read_at, 0, Route.ACCUMULATION)
 
-
-def _with_accumulation(
-    finding: Finding | None, write: Write, label: Label, passes: dict, failed: Backward
-) -> Finding | None:
-    if finding is None or write.route is not Route.ACCUMULATION:
-        return finding
-    later = (each for each in passes.values() if each.accumulates and each.tick > label.tick)
-    writer = next(later, failed)
-    saver, *others = finding.related
-    lines = (saver, *related((writer.site, "added to that .grad in place")), *others)
-    return replace(finding, related=lines)
+    def _with_accumulation(
+        self, finding: Finding | None, write: Write, label: Label, failed: Backward
+    ) -> Finding | None:
+        if finding is None or write.route is not Route.ACCUMULATION:
+            return finding
+        passes = self.record.backwards.values()
+        writer = next((b for b in passes if b.accumulates and b.tick > label.tick), failed)
+        saver, *others = finding.related
+        lines = (saver, *related((writer.site, "added to that .grad in place")), *others)
+        return replace(finding, related=lines)
 
 
 def _writer_unknown(label: Label, backward: Backward) -> Finding | None:

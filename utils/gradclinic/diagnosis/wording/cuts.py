@@ -99,7 +99,7 @@ _WORDS = {
     How.FROZEN: _Words(
         "the parameters are frozen",
         "Torch builds a graph only from tensors that require grad, and the loss has none left.",
-        "Leave trainable, or unfreeze with `requires_grad_(True)`, whatever this loss should train.",
+        "Unfreeze what this loss should train, with `requires_grad_(True)`.",
     ),
     How.NEVER_TRAINABLE: _Words(
         "the optimiser is given a tensor that does not require grad",

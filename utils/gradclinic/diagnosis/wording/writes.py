@@ -90,8 +90,9 @@ def overwritten(
         place = write.site.seen_from(backward)
     elif write.setting and write.setting.place and route is Route.MAX_NORM:
         lines.append((write.setting.place, "set max_norm"))
-    elif write.setting and write.setting.place:
-        place, fix = write.setting.place, "Make this module with `inplace=False`."
+    elif write.setting and route is not Route.MAX_NORM:
+        place = write.setting.place or place
+        fix = f"Make the {write.setting.module} with `inplace=False`."
         lines.insert(1, (write.site.place, "called the module, which overwrote it"))
     if place is None:
         return None

@@ -1,0 +1,115 @@
+"""What a finding holds besides its line, and which line it takes when there is a choice."""
+
+import inspect
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from gradclinic import virtual_gpus
+from gradclinic.diagnosis.autograd_watcher import AutogradWatcher
+from gradclinic.graph import draw_faults
+from watched_programs import read_cases, run
+
+OVERWRITTEN = "h = mlp(4, 4)(x).exp()\nh += 1\nh.sum().backward()"
+
+
+def roles(finding):
+    return [(related.place.line, related.role) for related in finding.related]
+
+
+def line_of(thing, text):
+    lines, first = inspect.getsourcelines(thing)
+    return first + next(number for number, line in enumerate(lines) if text in line)
+
+
+def test_an_overwrite_gives_the_lines_that_wrote_saved_and_ran_backward():
+    (finding,) = run(OVERWRITTEN).findings
+    assert finding.place.line == 2
+    assert roles(finding) == [(1, "saved it for backward"), (3, "ran backward")]
+
+
+def test_the_saving_line_is_found_even_where_a_view_hides_what_was_saved():
+    source = "h = mlp(4, 4)(x).view(-1)\nh.relu_()\nh += 1\nh.sum().backward()"
+    (finding,) = run(source).findings
+    assert (finding.place.line, roles(finding)[0]) == (3, (2, "saved it for backward"))
+
+
+def test_the_picture_marks_the_node_that_saved_and_can_cross_processes():
+    (finding,) = pickle.loads(pickle.dumps(run(OVERWRITTEN).findings))
+    assert [node.operation for node in finding.graph.nodes if node.fault] == ["ExpBackward0"]
+    assert "line 2" in draw_faults(finding.graph).svg
+
+
+def test_the_cause_of_the_error_comes_before_an_earlier_silent_fault():
+    silent = "h = mlp(4, 4)(x).exp()\nh.data *= 2\nh.sum().backward()\n"
+    findings = run(silent + OVERWRITTEN).findings
+    assert [(f.place.line, f.explains_error) for f in findings] == [(5, True), (2, False)]
+
+
+def test_an_error_that_was_wrapped_is_still_explained():
+    source = "h = mlp(4, 4)(x).exp()\nh += 1\ntry: h.sum().backward()\n"
+    (finding,) = run(source + "except RuntimeError as e: raise ValueError('no') from e").findings
+    assert finding.explains_error
+
+
+def test_sampling_is_named_and_not_the_calls_before_it():
+    case = next(case for case in read_cases() if "VAE" in case.title)
+    assert "`sample`" in run(case.source).findings[0].message
+
+
+class Earlier(nn.Module):
+    def __init__(self, inplace):
+        super().__init__()
+        self.first = nn.Linear(4, 4)
+        self.hidden = [nn.Linear(4, 4)]
+        self.clip = nn.Hardtanh(inplace=inplace)
+
+    def forward(self, x):
+        return self.clip(self.hidden[0](self.first(x)).tanh())
+
+
+@pytest.mark.parametrize("inplace, text", [(True, "self.clip ="), (False, "self.hidden =")])
+def test_a_model_from_an_earlier_cell_is_blamed_in_its_constructor(inplace, text):
+    net, error = Earlier(inplace), None
+    optimiser = torch.optim.SGD(net.parameters(), lr=0.1)
+    try:
+        with AutogradWatcher() as watcher:
+            for _ in range(3):
+                optimiser.zero_grad()
+                net(torch.ones(4)).sum().backward()
+                optimiser.step()
+    except RuntimeError as raised:
+        error = raised
+    (finding,) = watcher.findings(error)
+    assert (Path(finding.place.file).name, finding.place.line) == (
+        "test_findings.py",
+        line_of(Earlier, text),
+    )
+
+
+def test_it_can_say_where_a_module_was_made_and_where_its_gradient_stops():
+    def program():
+        net = nn.Linear(4, 4)
+        return net, net(torch.ones(4)).detach()
+
+    with AutogradWatcher() as watcher:
+        net, _ = program()
+    assert watcher.made_at(net).line == watcher.made_at(net.bias).line == line_of(program, "Linear")
+    assert watcher.cut_at(net.weight).place.line == line_of(program, "detach")
+    assert watcher.cut_at(nn.Parameter(torch.ones(1))) is None
+
+
+def test_replicas_in_threads_raise_no_alarm():
+    source = """
+net = nn.DataParallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(True), mlp(4, 1)))
+opt = Adam(net.cuda().parameters())
+for _ in range(25):
+    train(opt, F.mse_loss(net(x.cuda()), y.cuda()))
+"""
+    with virtual_gpus(2):
+        result = run(source)
+    assert (result.error, result.findings) == (None, [])
+    assert ["threads" in spot for spot in result.blind_spots] == [True]
