@@ -31,7 +31,6 @@ ANSWERS = Path(__file__).resolve().parents[1] / "tests" / "answers"
 @dataclass(frozen=True)
 class Measured:
     seconds: float
-    cpu_seconds: float
     peak_mb: float
     scores: dict[str, float]
 
@@ -55,18 +54,13 @@ def write_class(lesson: Lesson, size: int, folder: Path) -> None:
         path.write_text(nbformat.v4.writes(notebook), encoding="utf-8")
 
 
-def measure(arguments: list[str], folder: Path) -> tuple[float, float, float]:
-    """Wall seconds, the whole machine's CPU seconds meanwhile, and peak megabytes."""
-
-    def busy() -> float:
-        times = psutil.cpu_times()
-        return times.user + times.system
-
+def measure(arguments: list[str], folder: Path) -> tuple[float, float]:
+    """Seconds, and peak megabytes."""
     # nbgrader finds `alembic` and its kernel's Python on PATH.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     log, peak = folder / "log.txt", 0
     with log.open("wb") as file:
-        start, cpu = time.perf_counter(), busy()
+        start = time.perf_counter()
         command = psutil.Popen(
             [sys.executable, "-m", *arguments],
             cwd=folder,
@@ -81,7 +75,7 @@ def measure(arguments: list[str], folder: Path) -> tuple[float, float, float]:
             peak = max(peak, memory(command))
     if status:
         sys.exit(f"{' '.join(arguments)} failed:\n{log.read_text(encoding='utf-8')[-3000:]}")
-    return time.perf_counter() - start, busy() - cpu, peak / 2**20
+    return time.perf_counter() - start, peak / 2**20
 
 
 def memory(root: psutil.Process) -> int:
@@ -122,8 +116,8 @@ def main() -> int:
     [lesson] = load_course().select([args.lesson])
 
     print(f"{lesson.name}, on {os.cpu_count()} cores\n")
-    print("| grader | submissions | seconds | seconds each | CPU seconds | peak memory, MB |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print("| grader | submissions | seconds | seconds each | peak memory, MB |")
+    print("|---|--:|--:|--:|--:|")
     runs = []
     for name, grader, size in (
         ("nbgrader autograde", stock, args.size),
@@ -132,7 +126,7 @@ def main() -> int:
     ):
         with tempfile.TemporaryDirectory() as folder:
             runs.append(run := grader(lesson, size, Path(folder)))
-        times = f"{run.seconds:.1f} | {run.seconds / size:.2f} | {run.cpu_seconds:.1f}"
+        times = f"{run.seconds:.1f} | {run.seconds / size:.2f}"
         print(f"| `{name}` | {size} | {times} | {run.peak_mb:.0f} |", flush=True)
 
     theirs, mine, _ = runs
