@@ -67,9 +67,12 @@ class AutogradWatcher(Listener):
     def cut_at(self, parameter: torch.Tensor) -> Related | None:
         """A line where the gradient to this parameter was cut, with a role that says how."""
         leaf = self._record.leaves.table.get(parameter)
-        cuts = [cut for cut in self._record.cuts.all.values() if leaf and cut.behind & leaf.bit]
+        bit = leaf.bit if leaf else 0
+        # A cut between steps, such as an evaluation's no_grad, explains nothing.
+        cuts = [cut for cut in self._record.cuts.all.values() if cut.behind & bit]
+        cuts = [cut for cut in cuts if cut.is_mid_step or cut.lost & bit]
         # Best is one that led into a loss; then the one with the least else behind it.
-        cuts.sort(key=lambda cut: (not (leaf and cut.lost & leaf.bit), cut.behind.bit_count()))
+        cuts.sort(key=lambda cut: (not cut.lost & bit, cut.behind.bit_count()))
         return Related(cuts[0].place, role_of(cuts[0])) if cuts else None
 
     def on_backward(self, backward: Backward, walk: Walk) -> None:

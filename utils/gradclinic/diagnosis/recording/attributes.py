@@ -45,7 +45,9 @@ def set_grad(record: Record, tensor: Tensor) -> None:
 
 
 def got_data(record: Record, tensor: Tensor, alias: Tensor, frame: FrameType) -> None:
-    record.writes.memory(alias).is_exposed = True
+    memory = record.writes.memory(alias)
+    memory.is_exposed = True
+    memory.leaf = record.leaves.table.get(tensor) or memory.leaf
     results.note_no_graph(record, "data", (), [tensor], [alias], frame)
 
 
@@ -66,7 +68,7 @@ def set_data(record: Record, tensor: Tensor, old: Tensor | None, frame: FrameTyp
         memory.gradient_of = earlier.gradient_of
     memory.writes.append(write)
     record.note_unchecked_write(site)
-    if record.running_step is None and site.is_direct:
+    if record.running_step is None:
         note_owner(record, memory, write)
 
 
@@ -99,7 +101,9 @@ def left_torch(record: Record, name: str, tensor: Tensor, value: Any, frame: Fra
             [tensor], cuts.through(cuts.cut(How.NUMBER, site.place, name), [tensor])
         )
     if trail:
-        cuts.escape(trail, site, value, is_leaf=tensor.requires_grad and tensor.is_leaf)
+        cuts.escape(
+            trail, site, value, is_leaf=tensor.requires_grad and not internals.node_of(tensor)
+        )
         # The legacy constructors hide their result from us, so take it that it reaches the loss.
         if site.place and syntax.calls_legacy_constructor(site.place):
             for cut, bits in trail:

@@ -65,13 +65,13 @@ class CallWatcher(TorchFunctionMode):
         except Exception as error:
             record.quietly(self._failed, error, name, args, kwargs, frame)
             raise
-        try:
+        if not is_plain:
+            record.quietly(self._after, operation, args, kwargs, before, result, frame)
+            return result
+        try:  # as `quietly`, but leaner: nearly every call ends here
             with unobserved():
-                if is_plain:
-                    inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
-                    note_result(record, name, args, inputs, result, frame)
-                else:
-                    self._after(operation, args, kwargs, before, result, frame)
+                inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
+                note_result(record, name, args, inputs, result, frame)
         except Exception as error:
             record.mishap(error)
         return result

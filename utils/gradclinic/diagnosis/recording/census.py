@@ -10,8 +10,8 @@ from torch import nn
 from gradclinic.diagnosis.findings import Place
 from gradclinic.diagnosis.recording.leaves import Leaf, Leaves
 from gradclinic.diagnosis.recording.modules import Modules
-from gradclinic.diagnosis.recording.torch_internals import plain_attributes
-from gradclinic.diagnosis.syntax import name_assigned
+from gradclinic.diagnosis.recording.torch_internals import node_of, plain_attributes
+from gradclinic.diagnosis.syntax import assignment_in_class, name_assigned
 from gradclinic.diagnosis.user_code import is_user_class, user_frame
 from gradclinic.graph.torch_internals import leaf_of
 
@@ -90,6 +90,10 @@ def _tensors(
             tensor = _leaf_behind(item) if isinstance(item, torch.Tensor) else None
             if tensor is None and not isinstance(item, nn.Module):
                 continue
+            # A plain tensor that forward leaves in an attribute is an input, or an activation.
+            is_plain = tensor is not None and not isinstance(tensor, nn.Parameter)
+            if is_plain and modules.set_at(module, name) != assignment_in_class(type(module), name):
+                continue
             container = type(value).__name__
             if item is value:
                 container = "tensor" if tensor is item else "result"
@@ -110,7 +114,7 @@ def _items(value: Any, label: str, depth: int = 2) -> Iterator[tuple[str, Any]]:
 
 def _leaf_behind(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor if it is a leaf; or the one leaf that a few steps, such as a cast, made it of."""
-    node = tensor.grad_fn
+    node = node_of(tensor)
     if node is None:
         return tensor if tensor.requires_grad else None
     for _ in range(4):

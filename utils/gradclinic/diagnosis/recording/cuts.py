@@ -16,7 +16,9 @@ from gradclinic.diagnosis.recording.clock import Clock
 from gradclinic.diagnosis.recording.graphs import Walk
 from gradclinic.diagnosis.recording.leaves import Leaf, Leaves
 from gradclinic.diagnosis.recording.sites import Site
+from gradclinic.diagnosis.recording.torch_internals import node_of
 from gradclinic.diagnosis.recording.weak_table import WeakTable
+from gradclinic.graph.torch_internals import base_of
 
 _LONGEST_TRAIL = 6
 _MOST_BITS = 20_000
@@ -46,6 +48,7 @@ class Cut:
     place: Place
     operation: str
     first_era: int
+    is_mid_step: bool
     inside: Place | None = None
     """For a block such as `no_grad`: its first line that used a trainable tensor."""
     returns_at: Place | None = None
@@ -81,7 +84,8 @@ class Cuts:
             return None
         found = self.all.get((place, how, operation))
         if found is None:
-            found = self.all[place, how, operation] = Cut(how, place, operation, self._clock.era)
+            found = Cut(how, place, operation, self._clock.era, self._clock.is_mid_step)
+            self.all[place, how, operation] = found
         return found
 
     def through(self, cut: Cut | None, sources: Iterable[torch.Tensor]) -> Trail:
@@ -91,10 +95,13 @@ class Cuts:
         bits = 0
         if self._clock.era - cut.first_era < 4:
             for source in sources:
-                if source.grad_fn is None:
-                    bits |= self._bit(source)
+                # A view that was taken under no_grad has no node of its own.
+                base = base_of(source)
+                node = node_of(source) or base.grad_fn
+                if node is None:
+                    bits |= self._bit(base if base.requires_grad else source)
                 elif cut.nodes_left > 0:
-                    with Walk([source.grad_fn], self._key) as walk:
+                    with Walk([node], self._key) as walk:
                         cut.nodes_left -= len(walk.steps)
                         for tensor in walk.leaves():
                             bits |= self._bit(tensor)

@@ -106,6 +106,10 @@ class Holder:
     first_step: int = 0
     last_step: Write | None = None
 
+    @property
+    def stepped_at(self) -> Site | None:
+        return self.last_step.site if self.last_step else None
+
 
 class Leaves:
     def __init__(self, writes: Writes, clock: Clock) -> None:
@@ -126,12 +130,16 @@ class Leaves:
         if leaf is None:
             shape = () if nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
             leaf = self.table.put(tensor, Leaf(id(tensor), shape, isinstance(tensor, nn.Parameter)))
-            self._writes.memory(tensor).leaf = leaf
+            memory = self._writes.memory(tensor)
+            if not (memory.leaf and memory.leaf.is_parameter and self.is_alive(memory.leaf)):
+                memory.leaf = leaf
         return leaf
 
+    def is_alive(self, leaf: Leaf) -> bool:
+        return self.table.by_id.get(leaf.tensor_id) is leaf
+
     def tensor_of(self, leaf: Leaf) -> torch.Tensor | None:
-        is_alive = self.table.by_id.get(leaf.tensor_id) is leaf
-        return self.table.thing(leaf.tensor_id) if is_alive else None
+        return self.table.thing(leaf.tensor_id) if self.is_alive(leaf) else None
 
     def holder(self, optimiser: Optimizer, site: Site, *, is_new: bool = False) -> Holder:
         """The record of an optimiser, brought up to date with its parameter groups."""

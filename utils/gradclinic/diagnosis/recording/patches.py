@@ -36,6 +36,8 @@ class Patch:
                 return self._around(original, *args, **kwargs)
             return original(*args, **kwargs)
 
+        if inspect.ismodule(self._owner):  # so that pickle finds it, as in a worker's transform
+            patched.__module__, patched.__qualname__ = self._owner.__name__, self._name
         self._ours = type(found)(patched) if is_wrapped else patched
         setattr(self._owner, self._name, self._ours)
 

@@ -118,7 +118,7 @@ class Record:
         return label
 
     def label_of(self, tensor: torch.Tensor) -> Label | None:
-        node = tensor.grad_fn
+        node = internals.node_of(tensor)
         return None if node is None else node.metadata.get(self.key)
 
     def note_unchecked_write(self, site: Site) -> None:
@@ -138,7 +138,7 @@ class Record:
     def quietly(self, action: Callable[..., Any], *args: Any) -> Any:
         """Run our own code: no mode sees it, and its errors never reach the program."""
         try:
-            with internals.unobserved():
+            with internals.unobserved(), internals.without_dispatch_modes():
                 return action(*args)
         except Exception as error:
             self.mishap(error)

@@ -10,6 +10,8 @@ from gradclinic.diagnosis.recording.cuts import Cut, How, Trail, joined
 from gradclinic.diagnosis.recording.graphs import Label
 from gradclinic.diagnosis.recording.record import Record
 from gradclinic.diagnosis.recording.sites import Site
+from gradclinic.diagnosis.recording.torch_internals import node_of
+from gradclinic.graph.torch_internals import base_of
 
 Tensor = torch.Tensor
 
@@ -31,7 +33,7 @@ def note_result(
         given, every = set(map(id, inputs)), operations.tensors_in(result)
         results = [each for each in every if id(each) not in given]
         for each in results:
-            node = each.grad_fn
+            node = node_of(each)
             if node is not None and record.key not in node.metadata:
                 label_node(record, node, record.sites.at(frame, name), args, inputs, frame)
         graphless = [each for each in results if each.grad_fn is None]
@@ -98,7 +100,7 @@ def note_no_graph(
 
 def note_poured(record: Record, leaf: Tensor, inputs: Any, frame: FrameType) -> None:
     """Computed values are put into a leaf, by `.data` or under `no_grad`, and lose their graph."""
-    if sources := [tensor for tensor in inputs if tensor.grad_fn is not None]:
+    if sources := [tensor for tensor in inputs if node_of(tensor) is not None]:
         cut = record.cuts.cut(How.POURED, record.sites.at(frame, "data").place)
         record.cuts.trails.put(leaf, record.cuts.through(cut, sources))
 
@@ -122,6 +124,7 @@ def _is_update_out_of_place(site: Site, source: Tensor, result: Tensor) -> bool:
     return (
         site.operation in operations.UPDATES
         and (site.is_direct or site.operation == "normalize")
+        and base_of(source) is source
         and source.grad_fn is None
         and source.grad is not None
         and source.shape == result.shape

@@ -45,7 +45,7 @@ class _Region:
         # An odd stride visits every byte position of a number.
         stride = (size // _LARGEST_SAMPLE * 16) | 1
         window = (ctypes.c_uint8 * size).from_address(address)
-        return np.frombuffer(window, np.uint8)[::stride].tobytes()
+        return np.ctypeslib.as_array(window)[::stride].tobytes()
 
 
 class SharedMemory:

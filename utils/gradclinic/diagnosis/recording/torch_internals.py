@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType, ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gradclinic.graph.torch_internals import is_custom
 
@@ -25,6 +27,8 @@ VARIABLE_CALL = (type(torch.autograd.Variable), "__call__")
 COMPILER_SWITCH = "_maybe_set_eval_frame"
 """Called with a callback on the way into compiled code, and with None on the way out."""
 
+_NOTHING = nullcontext()
+_NO_DISPATCH = torch.Tensor.__torch_dispatch__
 _MODULE_CALL_FILE = nn.Module._call_impl.__code__.co_filename
 
 
@@ -36,6 +40,11 @@ def compiler() -> ModuleType | None:
 def with_caller_further_up(kwargs: dict[str, Any], frames: int) -> dict[str, Any]:
     """TorchScript looks up the names in a class by counting frames up from its own."""
     return {**kwargs, "_frames_up": kwargs.get("_frames_up", 0) + frames}
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    """A FLOP counter, or selective checkpointing, must not meet the copies that we make."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else _NOTHING
 
 
 def modes() -> list[TorchFunctionMode]:
@@ -71,9 +80,17 @@ def storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """A dense tensor's memory. Torch keeps this one object for as long as the memory lives."""
     if tensor.layout is not torch.strided or tensor.is_nested or not torch._C._has_storage(tensor):
         return None
-    if nn.parameter.is_lazy(tensor):
-        return None
+    if type(tensor).__torch_dispatch__ is not _NO_DISPATCH or nn.parameter.is_lazy(tensor):
+        return None  # such a subclass only wraps other tensors
     return tensor.untyped_storage()
+
+
+def node_of(tensor: torch.Tensor) -> Any:
+    """`grad_fn`, or None for a view whose base has changed in a way that makes asking raise."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -119,7 +119,7 @@ def span_of(tensor: torch.Tensor) -> tuple[int, int]:
 def bytes_in(tensor: torch.Tensor, span: tuple[int, int]) -> torch.Tensor:
     """A copy of some bytes of a tensor's storage."""
     window = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return window.set_(tensor.untyped_storage(), span[0], (span[1] - span[0],)).clone()
+    return window.set_(tensor.untyped_storage(), span[0], (span[1] - span[0],), (1,)).clone()
 
 
 def first_change(tensor: torch.Tensor, writes: list[Write], *, is_whole: bool) -> Write | None:

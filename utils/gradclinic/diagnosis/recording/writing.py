@@ -47,6 +47,8 @@ class Writing:
         self._record, self._target, self._frame = record, target, frame
         self._site = site = record.sites.at(frame, name)
         self._memory = memory = record.writes.memory(target)
+        # Several parameters may share one storage, as those of an RNN do on a GPU.
+        memory.leaf = record.leaves.table.get(target) or memory.leaf
         self._version = internals.version(target)
         if record.running_step is not None and record.running_backward is None:
             if memory.leaf is not None and memory.leaf.is_held:
@@ -84,7 +86,7 @@ class Writing:
             self._note_changed_input()
         if write.route in (Route.IN_PLACE, Route.DATA):
             self._note_new_history(args, inputs)
-        leaf = self._memory.leaf and record.leaves.tensor_of(self._memory.leaf)
+        leaf = record.leaves.tensor_of(self._memory.leaf) if self._memory.leaf else None
         if leaf is not None and self._site.operation in ("copy_", "__setitem__"):
             results.note_poured(record, leaf, inputs[1:], self._frame)
             for source in filter(None, map(record.writes.known, inputs[1:])):
@@ -97,8 +99,8 @@ class Writing:
         if not self._site.is_early(self._record.clock.era) or self._memory.gradient_of:
             return
         nodes = []
-        if torch.is_grad_enabled() and self._target.grad_fn is not None:
-            nodes = [self._target.grad_fn]  # a checkpoint is computing its forward pass again
+        if torch.is_grad_enabled() and (node := internals.node_of(self._target)) is not None:
+            nodes = [node]  # a checkpoint is computing its forward pass again
         elif self._memory.is_exposed and (node := internals.running_node()) is not None:
             # A custom backward may do as it likes with what it has saved for itself.
             nodes = [n for n, _ in node.next_functions if n] if is_custom(node) else [node]
@@ -122,7 +124,7 @@ class Writing:
             label = results.label_node(record, base.grad_fn, site, args, inputs, self._frame)
             if base is not target:
                 label.hidden = tuple(map(record.writes.memory, inputs))
-                target.grad_fn.metadata[record.key] = label  # type: ignore[union-attr]
+                internals.node_of(target).metadata[record.key] = label
         elif not base.requires_grad and len(inputs) < 8:
             if site.operation in operations.OVERWRITES and base is target:
                 inputs = inputs[1:]

@@ -38,6 +38,6 @@ class ClearedTooSoon(Rule):
                     "09_silent_bugs",
                     related(
                         (backward, "computed the gradients"),
-                        (holder.last_step and holder.last_step.site, "stepped, and found none"),
+                        (holder.stepped_at, "stepped, and found none"),
                     ),
                 )

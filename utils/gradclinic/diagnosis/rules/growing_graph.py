@@ -39,7 +39,8 @@ class GrowingGraph(Rule):
         if growths >= _GROWTHS:
             newest = max(old, key=lambda step: step.label.tick if step.label else 0)
             joint = find_joint(self.record, walk, backward, newest)
-            self._found[backward.site] = joint and reused(joint, backward, "growing-graph", _WHY)
+            if joint is not None:
+                self._found[backward.site] = reused(joint, backward, "growing-graph", _WHY)
 
     def findings(self) -> Iterable[Finding]:
         return [finding for finding in self._found.values() if finding]

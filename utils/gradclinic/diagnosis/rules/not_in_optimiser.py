@@ -198,7 +198,7 @@ def _any_training(holder: Holder) -> bool:
 
 
 def _place(holder: Holder) -> Place | None:
-    site = holder.made_at or (holder.last_step and holder.last_step.site)
+    site = holder.made_at or holder.stepped_at
     return site.place if site else None
 
 

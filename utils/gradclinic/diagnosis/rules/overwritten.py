@@ -28,7 +28,7 @@ class Overwritten(Rule):
         suspects = self._suspects(walk, failure.message, saved, now)
         for find in (self._later_write, self._own_write, self._accumulation):
             for step, label, memory in suspects:
-                if memory is not None and (write := find(memory, label, saved)):
+                if write := find(memory, label, saved):
                     cause = Overwrite(step, write)
                     finding = describe(self.record, walk, backward, cause, is_silent=False)
                     return self._with_accumulation(finding, write, label, backward)
@@ -36,15 +36,17 @@ class Overwritten(Rule):
 
     def _suspects(
         self, walk: Walk, message: str, saved: int, now: int
-    ) -> list[tuple[Step, Label, Memory | None]]:
+    ) -> list[tuple[Step, Label, Memory]]:
         """The saved tensors that fit torch's complaint, in the order that backward meets them."""
-        plain, hidden = [], []
+        plain: list[tuple[Step, Label, Memory]] = []
+        hidden: list[tuple[Step, Label, Memory]] = []
         for step, label in in_running_order(walk):
             for slot in saved_slots(step.node):
                 tensor = slot.tensor
-                fits = tensor is not None and slot.versions == (saved, now)
-                if fits and (tensor.is_nested or f"{list(tensor.shape)}]" in message):
-                    plain.append((step, label, self.record.writes.known(tensor)))
+                if tensor is None or slot.versions != (saved, now):
+                    continue
+                if tensor.is_nested or f"{list(tensor.shape)}]" in message:
+                    plain.append((step, label, self.record.writes.memory(tensor)))
             if step.is_labelled and type(step.node).__name__ == "CopySlices":
                 hidden += [(step, label, memory) for memory in label.hidden]
         # What a write through a view saved is hidden, but its version still has to fit.

@@ -33,6 +33,6 @@ class ReplacedParameter(Rule):
                         "09_silent_bugs",
                         related(
                             (holder.made_at, "made the optimiser, with the old parameters"),
-                            (holder.last_step and holder.last_step.site, "stepped the old ones"),
+                            (holder.stepped_at, "stepped the old ones"),
                         ),
                     )
