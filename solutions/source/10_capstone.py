@@ -637,7 +637,7 @@ def train_detector(net, scenes, epochs, aux_epochs):
     """Train `net`. Every rank calls this, and all end with the same weights.
 
     The auxiliary head learns in the first `aux_epochs` epochs, and then stays exactly as it is.
-    Return a list of this rank's box losses, one for each step.
+    Return a list of this rank's box losses, one float for each step.
     """
     ddp = DDP(net)
     optimiser = torch.optim.AdamW(net.parameters(), lr=0.005)

@@ -408,6 +408,18 @@ def evaluate(rule, task, steps):
         return task(x).mean().item()
 
 
+# %% wrong="capstone-evaluate" says="the result is a tensor"
+def evaluate(rule, task, steps):
+    x, state = task.start, None
+    for _ in range(steps):
+        x = x.detach().requires_grad_()
+        (gradient,) = torch.autograd.grad(task(x).sum(), x)
+        with torch.no_grad():
+            move, state = rule(gradient, state)
+            x = x + move
+    return task(x).mean()
+
+
 # %% right="capstone-optimiser"
 def train_rule(cell, head, tasks, held_out):
     rule = Rule(cell, head)
@@ -739,6 +751,56 @@ def train_detector(net, scenes, epochs, aux_epochs):
             taken = (F.one_hot(cells, 16) * present[..., None]).amax(dim=1).float()
             on_boxes = box_loss((chosen - truth).square().mean(dim=2), present)
             loss = on_boxes + 5 * F.binary_cross_entropy_with_logits(raw[..., 4], taken)
+            if epoch < aux_epochs:
+                loss = loss + F.mse_loss(counts, present.float().sum(dim=1))
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            history.append(on_boxes.item())
+    return history
+
+
+# %% wrong="capstone-detector" says="the history keeps graphs"
+def train_detector(net, scenes, epochs, aux_epochs):
+    ddp = DDP(net)
+    optimiser = torch.optim.AdamW(net.parameters(), lr=0.005)
+    history = []
+    for epoch in range(epochs):
+        if epoch == aux_epochs:
+            net.aux.requires_grad_(False)
+            ddp = DDP(net)
+        for rows in share(len(scenes[0]), 16, epoch, dist.get_rank(), dist.get_world_size()):
+            images, truth, present = (part[rows] for part in scenes)
+            raw, counts = ddp(images)
+            chosen, cells = match(decode(raw[..., :4], net.anchors), truth)
+            taken = (F.one_hot(cells, 16) * present[..., None]).amax(dim=1).float()
+            on_boxes = box_loss((chosen - truth).square().mean(dim=2), present)
+            loss = on_boxes + 5 * F.binary_cross_entropy_with_logits(raw[..., 4], taken)
+            if epoch < aux_epochs:
+                loss = loss + F.mse_loss(counts, present.float().sum(dim=1))
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            history.append(on_boxes)
+    return history
+
+
+# %% wrong="capstone-detector" says="takes other steps"
+def train_detector(net, scenes, epochs, aux_epochs):
+    ddp = DDP(net)
+    optimiser = torch.optim.AdamW(net.parameters(), lr=0.005)
+    history = []
+    for epoch in range(epochs):
+        if epoch == aux_epochs:
+            net.aux.requires_grad_(False)
+            ddp = DDP(net)
+        for rows in share(len(scenes[0]), 16, epoch, dist.get_rank(), dist.get_world_size()):
+            images, truth, present = (part[rows] for part in scenes)
+            raw, counts = ddp(images)
+            chosen, cells = match(decode(raw[..., :4], net.anchors), truth)
+            taken = (F.one_hot(cells, 16) * present[..., None]).amax(dim=1).float()
+            on_boxes = box_loss((chosen - truth).square().mean(dim=2), present)
+            loss = on_boxes + 6 * F.binary_cross_entropy_with_logits(raw[..., 4], taken)
             if epoch < aux_epochs:
                 loss = loss + F.mse_loss(counts, present.float().sum(dim=1))
             optimiser.zero_grad()

@@ -15,7 +15,8 @@ def point_clouds(clouds: Mapping[str, Tensor], *, caption: str) -> Picture:
     figure, _ = canvas(len(clouds), height=2.9)
     reach = 1.4 * float(next(iter(clouds.values())).detach().abs().max())
     for axis, (name, points) in zip(figure.axes, clouds.items(), strict=True):
-        axis.scatter(*points.T.tolist(), s=5, color=TRAINABLE.line, linewidths=0)
+        x, y = points.T.tolist()
+        axis.scatter(x, y, s=5, color=TRAINABLE.line, linewidths=0)
         axis.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
         axis.set_title(name, fontsize=10)
     return finish(figure, caption)

@@ -12,8 +12,9 @@ from gradclinic.pictures.plots import curves
 lesson = Lesson("10_capstone", "Capstone: three broken programs")
 
 OTHER_PARTS = "This check runs your other functions too, so pass their checks first."
-TOLERANCE = 0.05
-"""Of the way travelled. Adam turns a rounding error in a tiny gradient into a whole step."""
+KEPT_GRAPHS = "the history keeps graphs", "Its entries must be plain numbers."
+TOLERANCE = 0.005
+"""Of the way travelled, over all weights: Adam magnifies the rounding in a tiny gradient."""
 
 
 def weights(module: nn.Module) -> Tensor:
@@ -35,15 +36,20 @@ def same_course(name: str, got: nn.Module, start: nn.Module, wanted: nn.Module, 
     if (share := off_course(got, start, wanted)) > TOLERANCE:
         raise Miss(
             f"{name} takes other steps than it should",
-            f"After a few steps it is off by {share:.0%} of the way that a sound program goes. "
+            f"After a few steps it is off by {share:.1%} of the way that a sound program goes. "
             f"{why} {OTHER_PARTS}",
         )
 
 
+def keeps_graphs(history: object) -> bool:
+    entries = history if isinstance(history, list | tuple) else []
+    return any(isinstance(entry, Tensor) and entry.requires_grad for entry in entries)
+
+
 def numbers(history: object, count: int) -> list[float]:
     entries = expect.several(history, count, "the history")
-    if any(isinstance(entry, Tensor) and entry.requires_grad for entry in entries):
-        raise Miss("the history keeps graphs", "Its entries must be plain numbers.")
+    if keeps_graphs(entries):
+        raise Miss(*KEPT_GRAPHS)
     return [expect.number(entry, "an entry of the history") for entry in entries]
 
 

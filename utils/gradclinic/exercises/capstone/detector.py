@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from gradclinic.checking import Miss, expect
 from gradclinic.exercises.capstone import programs
 from gradclinic.exercises.capstone.comparing import (
+    KEPT_GRAPHS,
     OTHER_PARTS,
+    keeps_graphs,
     lesson,
     numbers,
     same_course,
@@ -187,13 +189,18 @@ def detector(answer: Any) -> str:
     present = (torch.randperm(count) < count // 3)[:, None] & (torch.rand(count, 3) < 0.9)
     start, scenes = Detector(), (torch.randn(count, 1, 16, 16), truth, present)
 
+    def on_rank(rank: int, world_size: int) -> tuple[Detector, Any, bool]:
+        losses = answer(start, scenes, epochs, aux_epochs)
+        # A graph does not survive the journey back from a rank.
+        return start, losses, keeps_graphs(losses)
+
     results = on_ranks(
-        lambda rank, world_size: (start, answer(start, scenes, epochs, aux_epochs)),
+        on_rank,
         unfinished="In one step, the loss did not reach all that was trainable at the wrap. "
         f"Freezing or detaching does not shorten a list that DDP has made. {OTHER_PARTS}",
         hang=OTHER_PARTS,
     )
-    nets = [net for net, _ in results]
+    nets = [net for net, _, _ in results]
     in_step(nets, "A gradient is averaged only if the forward pass went through the wrapper.")
     batches = _batches_seen(nets, scenes[0], epochs, steps)
     if differing(nets[0].aux, nets[0].aux_seen[aux_epochs * steps]):
@@ -212,10 +219,11 @@ def detector(answer: Any) -> str:
         history.append(on_boxes.item())
     why = "The ranks must take the steps of one process that sees both of their batches."
     for name in ("aux", "head", "trunk"):
-        same_course(
-            f"`{name}`", *(net.get_submodule(name) for net in (nets[0], start, wanted)), why
-        )
-    mean = torch.tensor([numbers(losses, len(history)) for _, losses in results]).mean(dim=0)
+        got, first, last = (net.get_submodule(name) for net in (nets[0], start, wanted))
+        same_course(f"`{name}`", got, first, last, why)
+    if any(has_graph for _, _, has_graph in results):
+        raise Miss(*KEPT_GRAPHS)
+    mean = torch.tensor([numbers(losses, len(history)) for _, losses, _ in results]).mean(dim=0)
     same_history(mean.tolist(), history, "box loss")
     return "Two ranks train as one process would, before and after the auxiliary head retires."
 

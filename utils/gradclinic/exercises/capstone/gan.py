@@ -147,8 +147,13 @@ def follow(answer: Any) -> str:
 )
 def gan(answer: Any) -> str:
     start = new_generator(), new_critic(8, 8)
-    # With `u` settled, it hardly matters in which order an answer scores its batches.
-    for _ in range(30):
+    # With one singular value well ahead, `u` settles at once, and so it hardly matters in which
+    # order an answer scores its batches.
+    with torch.no_grad():
+        for layer in start[1]:
+            left, _, right = torch.linalg.svd(layer.weight)
+            layer.weight += 2 * left[:, :1] @ right[:1]
+    for _ in range(10):
         programs.score(start[1], torch.zeros(1, 2))
     batches = [(torch.randn(24, 2) + 1, torch.randn(24, 2)) for _ in range(8)]
     mine, theirs = copy.deepcopy(start), copy.deepcopy(start)

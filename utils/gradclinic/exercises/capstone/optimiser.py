@@ -10,7 +10,6 @@ from gradclinic.checking import Miss, expect
 from gradclinic.exercises.capstone import programs
 from gradclinic.exercises.capstone.comparing import (
     OTHER_PARTS,
-    TOLERANCE,
     lesson,
     off_course,
     same_course,
@@ -155,7 +154,10 @@ def evaluate(answer: Any) -> str:
             expect.naming("not have been used in the graph", "the loss is cut off from `x`", why),
             expect.sound_graph(),
         ):
-            got = expect.number(answer(mine, task, steps))
+            result = answer(mine, task, steps)
+        got = expect.number(result)
+        if isinstance(result, Tensor):
+            raise Miss("the result is a tensor", "A float can keep no graph alive. Use `.item()`.")
         no_gradients_yet(mine)
         expect.unchanged(names, old)
         if not all(parameter.requires_grad for parameter in mine.parameters()):
@@ -179,8 +181,8 @@ def optimiser(answer: Any) -> str:
     start, mine = programs.Rule(*layers), copy.deepcopy(layers)
     wanted, right_history = programs.train_rule(copy.deepcopy(start), tasks, held_out)
     why = (
-        "A window's backward pass must end where the window began. With `retain_graph=True` it "
-        f"goes on, into weights that a step has changed since. {OTHER_PARTS}"
+        "A window's backward pass must end where the window began. `retain_graph=True` only "
+        f"lets it go on, into weights that a step has changed since. {OTHER_PARTS}"
     )
     with expect.sound_graph(why):
         trained, history = expect.several(answer(*mine, tasks, copy.deepcopy(held_out)), 2)
@@ -190,15 +192,15 @@ def optimiser(answer: Any) -> str:
     def layers_of(rule: Any) -> nn.Module:
         return nn.ModuleList([rule.cell, rule.head])
 
-    got = nn.ModuleList(mine)
+    got, first = nn.ModuleList(mine), layers_of(start)
     forgetful, _ = programs.train_rule(copy.deepcopy(start), tasks, held_out, keep_state=False)
-    if off_course(got, layers_of(start), layers_of(forgetful)) < TOLERANCE / 100:
+    if off_course(got, first, layers_of(forgetful)) < off_course(got, first, layers_of(wanted)) / 9:
         raise Miss(
             "the rule forgets its state between windows",
             "That ends the error, but only the state's history had to go, and not its values.",
         )
     why = "It takes one step after each window, on that window's loss."
-    same_course("the rule", got, layers_of(start), layers_of(wanted), why)
+    same_course("the rule", got, first, layers_of(wanted), why)
     probe = torch.randn(4, 3)
     why = f"Its layers are right, so look at `log_rate`. {OTHER_PARTS}"
     expect.close(trained(probe, None)[0], wanted(probe, None)[0], "the rule's move", why, 0.02)
