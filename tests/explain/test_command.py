@@ -65,6 +65,13 @@ def test_an_unknown_error_is_quoted_as_plain_text_and_sends_to_no_lesson(run):
     assert not any(lesson in shown for entry in entries() for lesson, _ in entry.lessons)
 
 
+def test_an_unknown_error_keeps_its_letters_or_spells_them_out(run, monkeypatch):
+    assert "KeyError: 'café'" in run("KeyError: 'café'")[1]
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    run("KeyError: 'café'")
+    assert rb"KeyError: 'caf\xe9'" in sys.stdout.buffer.getvalue()
+
+
 def test_a_fragment_of_many_messages_lists_them(run):
     status, shown = run("requires_grad")
     assert status == 1

@@ -55,6 +55,8 @@ MARGINS = [
     "> ",
     "> > ",
     "E       ",
+    "Mar  1 12:00:01 gpu7 python[4242]: ",
+    "fa88a9df job.cn-d004 [stderr] ",
     "trainer-1  | ",
     "(RayTrainWorker pid=4242, ip=10.0.0.1) ",
     "2026-03-01 12:00:01,123 - train - ERROR - ",
@@ -127,6 +129,11 @@ OTHER_ERRORS = [
     "ValueError: invalid shape",
     "ModuleNotFoundError: No module named 'torch'",
     "AssertionError",
+    "RuntimeError: generator raised StopIteration",
+    "RuntimeError: Sizes of tensors must match except in dimension 1",
+    "RuntimeError: invalid argument",
+    "RuntimeError: expected device cpu and dtype Float but got device cpu and dtype Long",
+    "TypeError: unsupported operand type(s) for *: 'float' and 'NoneType'",
 ]
 
 
@@ -140,6 +147,7 @@ def test_no_mess_makes_another_error_known(mess):
     ("fragment", "id"),
     [
         ("inplace operation", "overwritten"),
+        ("version 1; expected version 0", "overwritten"),
         ("[1, 10] is at version 2; expected version 1 instead", "overwritten"),
         ("RuntimeError: one of the variables needed for gra", "overwritten"),
         ("RuntimeError: Trying to backw", "second-backward"),
@@ -167,6 +175,9 @@ def test_a_fragment_finds_its_message(fragment, id):
         "one of the",
         "tensor",
         "out of memory",
+        "memory leak",
+        "Sizes of tensors must match",
+        "invalid size",
         "my loss is nan",
         "12345",
         "错误",
@@ -225,6 +236,16 @@ def test_an_error_matters_more_than_a_warning():
 def test_a_known_warning_does_not_explain_an_unknown_error():
     result = triage(f"{SCALARS}\n{traceback(MEMORY)}")
     assert (result.explained, result.unknown) == ([], MEMORY)
+
+
+def test_what_follows_an_error_is_not_a_part_of_it():
+    assert explained(f"{MEMORY}\nI added retain_graph because of '{TWICE}'") == []
+    assert explained(f"{MEMORY}{' See the docs' * 12}\nnot {SAYS['overwritten']}") == []
+    assert explained(f"{MEMORY}\n[E ProcessGroupNCCL.cpp:828] {SAYS['ranks-wait']}") == []
+
+
+def test_the_source_line_under_a_warning_is_not_its_message():
+    assert explained(f"a.py:3: FutureWarning: f is old\n  f('{SAYS['overwritten']}')") == []
 
 
 def test_of_two_chained_errors_the_last_comes_first():

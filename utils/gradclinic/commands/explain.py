@@ -28,7 +28,9 @@ def main(argv: list[str]) -> int:
             "In a pipe, write 2>&1 before the bar: errors go to standard error."
         )
     result = triage(paste)
-    print(answer(result, width=max(40, min(_WIDEST, shutil.get_terminal_size().columns - 1))))
+    text = answer(result, width=max(40, min(_WIDEST, shutil.get_terminal_size().columns - 1)))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
     return 0 if result.explained else 1
 
 

@@ -65,6 +65,6 @@ def _folded(text: str, width: int, first: str = "", further: str = "") -> str:
 
 
 def _printable(quote: str) -> str:
-    """The user's own text, without what a terminal would obey or fail to encode."""
-    shown = "".join(char if " " <= char <= "~" else "?" for char in quote[:_LONGEST_QUOTE])
+    """The user's own text, without what a terminal would obey."""
+    shown = "".join(char if char.isprintable() else "?" for char in quote[:_LONGEST_QUOTE])
     return shown + ("..." if len(quote) > _LONGEST_QUOTE else "")

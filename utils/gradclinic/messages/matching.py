@@ -17,9 +17,10 @@ _SMALL_WORD = re.compile(
     "|errors?|runtime|runtimeerror|warning|pytorch|torch|tensors?"
 )
 _SHORTEST_FRAGMENT = 10
-_UNMISTAKABLE_FRAGMENT = 25
+_UNMISTAKABLE_FRAGMENT = 20
 _LONGEST_FRAGMENT = 1000
 _LONGEST_TRACEBACK = 400
+_LONGEST_PREAMBLE = 120
 
 
 def letters(text: str) -> str:
@@ -30,7 +31,15 @@ def letters(text: str) -> str:
 def by_signs(message: Message) -> list[Entry]:
     """The entries that have a sign in the message."""
     text = letters(message.name + message.text)
-    return [entry for entry in _with_any_sign(text) if _counts(entry, text, message)]
+    first = _any_sign().search(text)
+    if not first:
+        return []
+    # A sign that comes lines after an error's start is from whatever was written below the error.
+    opening = letters(message.name + message.text.partition("\n")[0])
+    if message.was_raised and first.start() > max(len(opening), _LONGEST_PREAMBLE):
+        return []
+    signed = [entry for entry in entries() if _has(text, _all_signs(entry))]
+    return [entry for entry in signed if _counts(entry, text, message)]
 
 
 def by_fragment(message: Message) -> list[Entry]:
@@ -40,29 +49,36 @@ def by_fragment(message: Message) -> list[Entry]:
     part, words = letters(message.text), _telling_words(message.text)
     if len(part) < _SHORTEST_FRAGMENT or not words:
         return []
-    # An exception's own message is whole unless it was cut off, and then its start is left.
-    # So "TypeError: not iterable" is some other error, though those words are in one of ours.
-    anywhere = not message.name or len(part) >= _UNMISTAKABLE_FRAGMENT
-    found = [
-        entry
-        for entry in entries()
-        if (entry.signs or not message.traceback)
-        and any(part in text if anywhere else text.startswith(part) for text in _wordings(entry))
-    ]
+    found = [entry for entry in entries() if _is_part_of(entry, part, message)]
     if not found and not message.name and len(words) >= 3:
         found = [entry for entry in entries() if words <= _telling_words(entry.title)]
     return [entry for entry in found if part in letters(entry.title)] or found
 
 
-def _with_any_sign(text: str) -> list[Entry]:
-    if not _any_sign().search(text):
-        return []
-    return [entry for entry in entries() if _has(text, _all_signs(entry))]
+def _is_part_of(entry: Entry, part: str, message: Message) -> bool:
+    title = letters(entry.title)
+    if part == title:
+        return True
+    needs_context = _has(part, entry.signs_in_context) or any(
+        part in letters(sign) for sign in entry.signs_in_context
+    )
+    if needs_context or (message.traceback and not entry.signs):
+        return False
+    if len(part) >= _UNMISTAKABLE_FRAGMENT or ("=" in part and not message.name):
+        return any(part in text for text in _wordings(entry))
+    # An exception's message is whole unless it was cut off, and then its start is left. So
+    # "ValueError: invalid shape" is some other error, though those words are in one of ours.
+    return title.startswith(part) if message.name else part in title
 
 
 def _counts(entry: Entry, text: str, message: Message) -> bool:
-    if _has(text, entry.signs) or (not message.traceback and _has(text, entry.common_signs)):
+    if _has(text, entry.signs):
         return True
+    if not message.traceback and _has(text, entry.common_signs):
+        starts = tuple(map(letters, entry.common_signs))
+        return (
+            not message.name or text.startswith(starts) or letters(message.text).startswith(starts)
+        )
     traceback = letters("".join(message.traceback[-_LONGEST_TRACEBACK:]))
     return _has(traceback + text, entry.context) or bool(
         entry.last_line and re.search(entry.last_line, message.last_line)

@@ -23,6 +23,7 @@ _QUOTING = re.compile(r"""(?:^|\s)# |["']$|\bexcept $""")
 _STATEMENT = re.compile(
     r"(?:raise|return|assert|if|with|for) |[\w.]+\((?!\): )|[\w.,\[\] ]{1,80} \S?= "
 )
+_WIDEST_MARGIN = 200
 _RAISE = re.compile(r"raise \w+\((.*)")
 
 
@@ -95,8 +96,11 @@ class _Reader:
         self._last_line = ""
         self._in_frame = False
         self._source_lines = 0
+        self._margin = ""
 
     def read(self, line: str) -> None:
+        if self._open and self._margin:
+            line = re.sub(self._margin, "", line)
         if not line.strip():
             if self._open and any(self._open.lines):
                 self._open = None
@@ -143,8 +147,19 @@ class _Reader:
     def _read_text(self, line: str) -> None:
         heads = _heads(line)
         before = line[: heads[0].start] if heads else line
+        if self._open and not _goes_on(self._open, before):
+            self._open = None
+        # Under a warning, Python shows the line that caused it.
+        is_source = before.startswith("  ") and _STATEMENT.match(before.lstrip())
+        if is_source and self._open and self._open.name.endswith("Warning"):
+            self._open = None
+            return
         if before.strip():
             (self._open or self._begin("")).lines.append(before)
+        # Whatever stands before a message may be a logger's, and stand before its next line too.
+        if heads:
+            is_margin = before.strip() and len(before) < _WIDEST_MARGIN
+            self._margin = "^" + re.sub(r"\d+", r"\\d+", re.escape(before)) if is_margin else ""
         for head, inner in zip_longest(heads, heads[1:]):
             # In "RankError: Rank 0 raised ValueError: ...", only the inner one is the error.
             wraps = inner and not inner.quoted and not inner.name.endswith("Warning")
@@ -158,6 +173,14 @@ class _Reader:
         if self._open.was_raised:
             self._traceback, self._last_line = [], ""
         return self._open
+
+
+def _goes_on(message: Message, line: str) -> bool:
+    """A new sentence on a new line may be from the log or the person, and not from the error."""
+    last = message.lines[-1] if message.lines else ""
+    return not (
+        message.name and " " in last and last.endswith((".", "!", ")")) and line[:1].isupper()
+    )
 
 
 def _heads(line: str) -> list[_Head]:

@@ -12,7 +12,7 @@ from gradclinic.messages.tracebacks import Message
 _AFTERMATH = re.compile(
     r"ChildFailedError|ProcessRaisedException|ProcessExitedException|CalledProcessError"
     r"|SignalException|KeyboardInterrupt|RemoteTraceback|EOFError|BrokenPipeError"
-    r"|ConnectionResetError|DistBackendError"
+    r"|ConnectionResetError|DistBackendError|terminated with the following error"
 )
 _MOST_CANDIDATES = 3
 
@@ -33,20 +33,7 @@ def triage(paste: str) -> Triage:
     found = [each for lines in cleaning.streams(paste) for each in tracebacks.messages(lines)]
     matches = [(message, _entries_of(message)) for message in found]
     strangers = [message for message, known in matches if not known and _matters(message)]
-    # Beside an error that was really raised, one that is only quoted is source code or chatter.
-    raised = bool(strangers) or any(
-        message.was_raised and entry.kind == "error"
-        for message, known in matches
-        for entry in known
-    )
-    known = _by_weight(
-        [
-            entry
-            for message, entries in reversed(matches)
-            for entry in entries
-            if entry.kind != "error" or message.was_raised or not raised
-        ]
-    )
+    known = _by_weight(_credible(matches, beside_a_stranger=bool(strangers)))
     unknown = _first_line(strangers[-1]) if strangers else ""
     if not known:
         return Triage(unknown=unknown) if strangers else _of_a_fragment(found)
@@ -66,10 +53,25 @@ def _entries_of(message: Message) -> list[Entry]:
 
 
 def _matters(message: Message) -> bool:
-    if not message.was_raised or _AFTERMATH.search(message.name):
+    if not message.was_raised or _AFTERMATH.search(_first_line(message)):
         return False
     # With neither words nor a traceback, it is a heading, or the outside of a nested error.
     return bool(message.text or message.traceback) and not matching.by_fragment(message)
+
+
+def _credible(matches: list[tuple[Message, list[Entry]]], beside_a_stranger: bool) -> list[Entry]:
+    """The entries, last first. Beside a raised error, a quoted one is source code or chatter."""
+    found = [(message, entry) for message, entries in reversed(matches) for entry in entries]
+    raised = {entry.id for message, entry in found if message.was_raised and entry.kind == "error"}
+    return [
+        entry
+        for message, entry in found
+        if entry.kind != "error"
+        or message.was_raised
+        or not (raised or beside_a_stranger)
+        # A later sentence of the raised error can narrow it down.
+        or raised.intersection(entry.instead_of)
+    ]
 
 
 def _by_weight(entries: list[Entry]) -> list[Entry]:
