@@ -711,7 +711,7 @@ def trained_by(program):
         net = new_detector()
         return net, torch.tensor(program(net, new_scenes(1024), epochs=6, aux_epochs=2))
 
-    (net, one), (_, other) = run_ranks(on_rank)
+    (net, one), (_, other) = run_ranks(on_rank, timeout=240)
     return net.to(DEVICE), ((one + other) / 2).tolist()
 
 
@@ -722,21 +722,20 @@ curves(
     {"yours": new, "before: no error": old},
     x="training step",
     y="box loss, in square pixels",
-    log=True,
     caption="The dashed job runs to its end and its ranks agree, but its boxes never learn.",
 )
 
 # %% needs="capstone-share capstone-decode capstone-match capstone-loss capstone-detector"
 images, _, present = new_scenes(50)
-images = images[present.any(dim=1)][:5]
+images = images[present.sum(dim=1) == 1][:5]
 with torch.no_grad():
     raw, _ = net(images)
     boxes = decode(raw[..., :4], net.anchors)
 
 boxed_images(
     images,
-    [found[sure] for found, sure in zip(boxes, raw[..., 4] > 0, strict=True)],
-    caption="New scenes, and your boxes with a positive score. Most should fit a rectangle.",
+    [found[best] for found, best in zip(boxes, raw[..., 4].topk(1).indices, strict=True)],
+    caption="New scenes with one object each. Your highest-scoring box should fit it.",
 )
 
 # %% [markdown]
