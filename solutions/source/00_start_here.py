@@ -36,6 +36,10 @@ y = w * x + b.item()
 draw({"y": y}, {"w": w, "b": b, "x": x}, caption="A path leads from w to y. None leads from b.")
 
 # %% [markdown]
+# Read the picture from the top: tensors go in, each box is an operation, and the result comes out.
+# A **trainable leaf** is a tensor that should learn. A **saved tensor** is a value that an
+# operation keeps for the backward pass.
+#
 # `b.item()` is a plain Python number, and a number has no place in the graph. So there is no
 # gradient for `b`, and asking for one is an error.
 #
@@ -54,7 +58,8 @@ with expect_error("not have been used in the graph"):
 # An exercise is two cells: your answer, and its check. Run both as they are. The check will fail,
 # and say why.
 #
-# Then repair `line`, so that it returns $wx + b$ and both `w` and `b` get their gradients. Run both cells again.
+# Then repair `line`, so that it returns $wx + b$ and both `w` and `b` get their gradients. Run both
+# cells again.
 
 
 # %% starter="start-cut"
@@ -73,7 +78,7 @@ check("start-cut", line)
 
 # %% [markdown]
 # A check tests what your code does, so any correct answer passes. If you are stuck, each exercise has
-# three hints. Run this cell again for the next one.
+# three hints. The cell below shows one more each time that you run it.
 
 # %%
 hint("start-cut")
@@ -87,7 +92,8 @@ progress()
 # %% [markdown]
 # ## 3. Find your lesson
 #
-# Each lesson stands alone and takes about an hour. Take them in order, or start from your symptom.
+# Lessons 01 to 09 each stand alone, and take about an hour. Take them in order, or start from your
+# symptom. The capstone draws on the others, so keep it for last.
 #
 # | what you see | lesson |
 # |---|---|
@@ -97,6 +103,15 @@ progress()
 # | it works on one GPU and fails on two; "grad can be implicitly created only for scalar outputs" | [04 · DataParallel](04_dataparallel.ipynb) |
 # | "Expected to have finished reduction in the prior iteration"; ranks that hang or drift apart | [05 · DDP and unused parameters](05_ddp_unused_parameters.ipynb) |
 # | you optimise an input, and it does not move, or the weights do; "can't optimize a non-leaf Tensor" | [06 · Input optimisation](06_input_optimization.ipynb) |
+# | "functions with out=... arguments don't support automatic differentiation"; no gradient through `argmax` or `topk` | [07 · `out=` arguments](07_out_arguments.ipynb) |
+# | "stack expects each tensor to be equal size"; padding that fills the memory; a loader that is slow, or repeats its items | [08 · Uneven batches](08_uneven_batches.ipynb) |
+# | no error, but a layer never moves, or a loaded model differs from the saved one | [09 · Silent bugs](09_silent_bugs.ipynb) |
+# | a whole program with several faults, and nothing to say which | [10 · Capstone](10_capstone.ipynb) |
+#
+# Two tools help with your own code:
+#
+# - Have a message? In a terminal, `gradclinic explain "the message"` gives its cause, its fixes and its lesson.
+# - Need the line to change? Import `diagnose` from `gradclinic`, and run your training step inside `with diagnose():`.
 #
 # **Run All** stops at the first exercise that you have not solved. That is as it should be: solve it,
 # and go on from there.

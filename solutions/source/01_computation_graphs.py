@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torchviz import make_dot
 
-from gradclinic import check, device, draw, expect_error, hint, progress  # noqa: F401
+from gradclinic import check, device, draw, expect_error, hint, progress
 from gradclinic.graph import read_graph, show_dot
 from gradclinic.pictures.plots import curves
 
@@ -163,8 +163,9 @@ show_dot(
 # %% [markdown]
 # `hidden` was used twice, so the graph is not a tree. This shape is called a **diamond**.
 #
-# **With `draw`.** The course uses this from here on, because it also shows the tensors that the nodes
-# hold, and what has become of them. It draws a leaf and its `AccumulateGrad` as one.
+# **With `draw`.** The course uses this from here on, because it also shows the tensors that the
+# nodes hold, and what has become of them. It draws a leaf and its `AccumulateGrad` as one. Numbers
+# in brackets are shapes, and a "frozen tensor" is one that needs no gradient.
 
 # %%
 draw(
@@ -206,8 +207,10 @@ check("graph-count", count_nodes)
 # %% [markdown]
 # ## 3. Backward frees what forward saved
 #
-# Most derivatives need values from the forward pass: that of $\sin h$ is $\cos h$, so the node keeps
-# $h$. Such a value is a **saved tensor**. In a network, these are the activations.
+# Most derivatives need values from the forward pass: that of $\sin h$ is $\cos h$, so the node
+# keeps $h$. Such a value is a **saved tensor**. In a network, these are the activations. In the
+# picture, a linear layer is two nodes: `T` transposes the weight, and `Addmm` multiplies by it and
+# adds the bias.
 
 # %%
 layer = nn.Linear(3, 2).to(DEVICE)
@@ -231,13 +234,14 @@ with expect_error("a second time"):
 draw(
     {"loss": loss},
     {"layer": layer},
-    caption="After backward. Every node is still there. Both saved tensors are gone, x among them.",
+    caption="After backward. Every node is still there. Both saved tensors are marked as freed.",
 )
 
 # %% [markdown]
-# Each node frees its saved tensors as soon as it has run, since they can be large. The error comes
-# when a backward pass reaches a node whose saved tensors are gone. It makes no difference which
-# tensor that pass started from.
+# Each node frees its saved tensors as soon as it has run, since they can be large. (Your own `x` is
+# unharmed: the node has only let go of it. A label such as `mat1` or `self` is PyTorch's name for
+# that input.) The error comes when a backward pass reaches a node whose saved tensors are gone. It
+# makes no difference which tensor that pass started from.
 #
 # So does a second pass always fail? An addition and a sum save no tensor.
 
@@ -396,14 +400,16 @@ curves(
 # nothing frees them, and every batch's activations stay. That is how a model which trains well can
 # run out of memory while it is merely being evaluated.
 #
-# `model.eval()` would not help, since it does not stop the recording. `torch.no_grad()` does. And a
-# Python number never has a graph.
+# `model.eval()` would not help, since it does not stop the recording. A block under
+# `with torch.no_grad():` records nothing, and `with torch.set_grad_enabled(flag):` records only if
+# `flag` is true. And a Python number, such as `.item()` returns, never has a graph.
 #
 # ### Exercise: one epoch
 #
 # `run_epoch` trains when it is given an optimiser, and validates when it is not. Repair its two
 # wastes: no batch's graph may outlive the next batch, and validation must record no graph at all.
-# It must still return the mean loss as a plain number, still train, and leave recording switched on for its caller.
+# It must train as before, return the mean loss with no graph, and leave recording switched on for
+# its caller.
 
 
 # %% starter="graph-total"
@@ -604,10 +610,11 @@ draw(
 #
 # ### Exercise: a gradient penalty
 #
-# This penalty should pull the slope of a critic, with respect to its input `x`, towards length 1.
-# The caller adds it to a loss, and runs `backward()`. Nothing raises, but the penalty pulls on
-# nothing. Repair it: the penalty must keep its value and be able to train the critic, and computing it
-# must put nothing in the critic's `.grad`. `x` already requires a gradient.
+# A critic is a network that gives each row of `x` a score. This penalty should pull the slope of
+# that score, with respect to the row, towards length 1. The caller adds it to a loss, and runs
+# `backward()`. Nothing raises, but the penalty pulls on nothing. Repair it: the penalty must keep
+# its value and be able to train the critic, and computing it must leave the critic's `.grad` as it
+# is, with whatever the caller has collected there. `x` already requires a gradient.
 
 
 # %% starter="graph-penalty"
@@ -780,8 +787,8 @@ draw(
 # ### Exercise: the temperature
 #
 # Repair `calibrate`. Keep its optimiser, its start and its number of steps, and return a plain
-# number. The model is expensive, so it may run only once. It is also finished: leave it as it was,
-# with no gradient in its weights.
+# number. The model is expensive, so it may run only once. It is also finished: its weights must
+# keep their values and their `requires_grad`, and get no gradient.
 
 
 # %% starter="graph-case"

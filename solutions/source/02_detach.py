@@ -12,11 +12,11 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
-from gradclinic import check, device, draw, expect_error, hint, progress  # noqa: F401
+from gradclinic import check, device, draw, expect_error, hint, progress
 from gradclinic.pictures.plots import curves
 
 DEVICE = device()
-torch.manual_seed(0)
+_ = torch.manual_seed(0)
 
 
 class Classifier(nn.Module):
@@ -53,9 +53,13 @@ with expect_error("through the graph a second time"):
     mse_loss(probe(features), extras).backward()
 
 # %% [markdown]
-# The message suggests `retain_graph=True`. That ends the error, and ruins the classifier. This
-# program needs a cut in its graph. Other programs have a cut that nobody wanted, and raise the
-# error at the top of this page.
+# The forward pass records a **graph** of its operations, and saves the tensors that their
+# derivatives need. `backward()` frees those as it goes. Here the probe's loss leads back into the
+# classifier, whose saved tensors the first `backward()` has freed.
+#
+# The message suggests `retain_graph=True`, which keeps them. That ends the error, and ruins the
+# classifier. This program needs a cut in its graph. Other programs have a cut that nobody wanted,
+# and raise the error at the top of this page.
 #
 # By the end of this lesson you will be able to:
 #
@@ -69,7 +73,8 @@ with expect_error("through the graph a second time"):
 # ## 1. The same numbers, without their history
 #
 # `backward()` follows every path from the loss back to a **leaf**: a tensor, such as a parameter,
-# that no recorded operation produced. Which leaves does the probe's loss reach?
+# that no recorded operation produced. Which leaves does the probe's loss reach? In the picture,
+# each box is an operation, with the tensors that it saved; a "frozen tensor" needs no gradient.
 
 # %%
 net, probe = Classifier().to(DEVICE), nn.Linear(4, 5, bias=False).to(DEVICE)
@@ -97,7 +102,8 @@ draw(
 
 # %% [markdown]
 # A cut stops one path, and leaves the others open. The gradient is then the sum over the paths that
-# remain. What do you expect here, at $w = 3$?
+# remain. `torch.autograd.grad(y, w)` returns that gradient, in a tuple. What do you expect here, at
+# $w = 3$?
 
 # %%
 w = torch.tensor(3.0, device=DEVICE, requires_grad=True)
@@ -139,7 +145,8 @@ check("detach-paths", gradients)
 # One fake batch is used twice: to train the critic, and then to train the generator. The second
 # `backward()` raises, because the first went through the generator's graph and freed it.
 #
-# Repair the step. Both networks must learn, and backward must go through the generator only once.
+# Repair the step. Both networks must learn, the critic first, and backward must go through the
+# generator only once.
 
 
 # %% starter="detach-gan"
@@ -180,9 +187,10 @@ check("detach-gan", gan_step)
 # - Does the result **share memory** with the original, so that a write to one changes both?
 # - Does it **share the version counter**? PyTorch counts the writes to each tensor, so that backward
 #   can refuse one that has changed since the forward pass. Lesson 03 is about that.
-# - Does it **cut the graph**?
+# - Does it **cut the graph**? If so, only for the result, or for the original too?
 #
-# The cell finds out by experiment. Guess the rows for `detach()` and `clone()` before you run it.
+# The cell finds out by experiment; its table matters more than its code. Guess the rows for
+# `detach()` and `clone()` before you run it.
 
 
 # %%
@@ -220,7 +228,7 @@ for name, way in ways.items():
 # - `detach()` cuts and does not copy. `clone()` copies and does not cut.
 # - `.data` shares the memory but not the counter, so a write through it is hidden from autograd.
 #   It does nothing useful that `detach()` does not.
-# - The two that end in an underscore change `t` itself, for everyone who holds it. Each also has a
+# - `detach_()` and `requires_grad_(False)` change `t` itself, for everyone who holds it. Each also has a
 #   limit:
 
 # %%
@@ -264,7 +272,8 @@ check("detach-remember", remember)
 # the first place, so no activations are kept for backward. `torch.inference_mode()` goes further,
 # and gives its tensors no version counter.
 #
-# Its results look like any other constant. Can one be the input of a layer that learns?
+# A result of `inference_mode` looks like any other constant: it has no `grad_fn`, the link from a
+# tensor to the operation that made it. Can one be the input of a layer that learns?
 
 # %%
 backbone, head = nn.Linear(6, 4).to(DEVICE), nn.Linear(4, 1).to(DEVICE)
@@ -286,7 +295,7 @@ with expect_error("Inference tensors cannot be saved for backward"):
 #
 # `cache_features` runs a backbone once over all batches, so that a head can train on the results
 # for many epochs. The head raises the error above. Repair the function. The features must have no
-# graph, and the backbone must stay as it is.
+# graph, and the backbone must stay trainable.
 
 
 # %% starter="detach-cache"
@@ -384,7 +393,7 @@ print(f"prediction.grad {prediction.grad.item()}, goal.grad {goal.grad.item()}")
 #
 # In temporal-difference learning, a state's value should approach the reward plus the discounted
 # value of the next state. That goal must count as a constant. Repair `td_loss`. Some callers pass
-# **the same network** as `online` and as `target`, so leave both networks' settings as they are.
+# **the same network** as `online` and as `target`, so both must stay trainable.
 
 
 # %% starter="detach-target"
@@ -407,8 +416,8 @@ check("detach-target", td_loss)
 # %% [markdown]
 # ## 6. Cuts that nobody wanted
 #
-# Anything that takes the numbers out of a tensor cuts the graph: `.item()`, `.tolist()`, `float()`, a trip
-# through NumPy. Putting them back into a tensor does not restore it.
+# Anything that takes the numbers out of a tensor cuts the graph: `.item()`, `.tolist()`, `float()`,
+# a trip through NumPy. Putting them back into a tensor does not restore it.
 
 # %%
 layer = nn.Linear(6, 1).to(DEVICE)
@@ -419,7 +428,8 @@ with expect_error("does not require grad and does not have a grad_fn"):
     loss.backward()
 
 # %% [markdown]
-# That is the lucky form: the whole loss is cut, and PyTorch says so. Now only one term is. Will this raise?
+# That is the lucky form: the whole loss is cut, and PyTorch says so. Now only one term is. Will
+# this raise?
 
 # %%
 main, side = nn.Linear(6, 1, bias=False).to(DEVICE), nn.Linear(6, 1, bias=False).to(DEVICE)
@@ -437,11 +447,13 @@ picture
 
 # %% [markdown]
 # It does not. The side term counts in the loss's value, and its layer never learns. To find such a
-# cut, look for a `.grad` that is `None`. Then go forward from that layer, printing `grad_fn`, until it is gone.
+# cut, look for a `.grad` that is `None`. Then go forward from that layer, and print each result's
+# `grad_fn`, its link into the graph. The cut is where that link is gone.
 #
 # ### Exercise: a loss rebuilt from numbers
 #
-# `mean_loss` averages the losses of any number of heads. Its result cannot run backward. Repair it, so that the heads, and whatever made `features`, get their gradients.
+# `mean_loss` averages the losses of any number of heads. Its result cannot run backward. Repair it,
+# so that the heads, and whatever made `features`, get their gradients.
 
 
 # %% starter="detach-numbers"

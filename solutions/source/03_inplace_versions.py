@@ -12,7 +12,7 @@ import weakref
 import torch
 from torch import nn
 
-from gradclinic import check, device, diagnose, draw, expect_error, hint, progress  # noqa: F401
+from gradclinic import check, device, diagnose, draw, expect_error, hint, progress
 from gradclinic.pictures.plots import curves
 from gradclinic.pictures.timeline import timeline
 
@@ -23,8 +23,8 @@ _ = torch.manual_seed(0)
 # ## The case
 #
 # An LSTM is learning to be an optimiser. At each step it reads the gradient of a loss, and proposes
-# a move. The sum of the losses will train the LSTM, so each step keeps its graph with
-# `retain_graph=True`.
+# a move. The sum of the losses will train the LSTM, so each step passes `retain_graph=True`, which
+# lets a later backward pass go through the same graph again.
 
 # %%
 lstm = nn.LSTMCell(10, 10).to(DEVICE)
@@ -76,7 +76,8 @@ print("a = a + 1  ", a._version)
 # was. That difference is the cure for most errors in this lesson.
 #
 # Several tensors can look at the same memory. A **view**, such as a slice or a transpose, does, and
-# so does the result of `detach()`. Which of these three will notice a write to `a`?
+# so does the result of `detach()`, which is the same numbers without their graph. `clone()` makes a
+# copy. Which of these three will notice a write to `a`?
 
 # %%
 a = torch.zeros(2, 3, device=DEVICE)
@@ -121,6 +122,7 @@ check("inplace-versions", versions)
 #
 # The derivative of $y = \sigma(h)$ is $y(1 - y)$, so the sigmoid keeps its output for the backward
 # pass. It keeps the tensor itself, not a copy, and notes its version. This is a **saved tensor**.
+# In the picture, each box is a recorded operation, with what it saved.
 
 # %%
 w = torch.randn(3, device=DEVICE, requires_grad=True)
@@ -151,7 +153,7 @@ draw(
 
 # %% [markdown]
 # The write goes through. Only when backward reaches the sigmoid does it compare the two versions,
-# and refuse. So the traceback points at `backward()`, which is never the line to change.
+# and refuse. So the traceback points at `backward()`, and the write is usually somewhere else.
 #
 # The message holds three clues:
 #
@@ -192,8 +194,8 @@ with expect_error("modified by an inplace operation"):
 # | `y = h + 3` | $1$ |
 # | `y = h * w`, where both need a gradient | $w$ for `h`, and $h$ for `w` |
 #
-# After each operation, a write to which tensor would make `backward()` raise? Answer `"h"`, `"y"`
-# or `"neither"`.
+# After each operation, which write would make `backward()` raise: one to `h`, or one to `y`? Answer
+# `"h"`, `"y"` or `"neither"`.
 
 # %% starter="inplace-who-saves"
 breaks = {"exp": ..., "sin": ..., "tanh": ..., "h + 3": ..., "h * w": ...}
@@ -285,9 +287,10 @@ check("inplace-mask", attend)
 # %% [markdown]
 # ### Exercise: a recurrence in a buffer
 #
-# `smooth` computes $s_0 = x_0$ and $s_t = \text{decay} \cdot s_{t-1} + x_t$. Each row of the buffer is written
-# only once, and before it is read. Even so, backward raises. Repair it, for any number of rows, so
-# that both `x` and `decay` get their gradients.
+# `smooth` computes $s_0 = x_0$ and $s_t = \text{decay} \cdot s_{t-1} + x_t$. `decay` has one value
+# for each column of `x`. Each row of the buffer is written only once, and before it is read. Even
+# so, backward raises. Repair it, for any number of rows, so that both `x` and `decay` get their
+# gradients.
 
 
 # %% starter="inplace-recurrence"
@@ -333,7 +336,7 @@ print("Anomaly mode points at:", str(caught[-1].message).splitlines()[-2].strip(
 # %% [markdown]
 # It names the line that **saved**. That is half of the search: the write comes at some point after
 # that line, to that tensor or to anything that shares its counter. To find it, print the tensor's
-# `_version` along the way.
+# `_version` along the way, or use `diagnose`, at the end of this lesson.
 
 # %% [markdown]
 # ## 5. An optimiser's step is a write
@@ -362,7 +365,10 @@ draw(
 
 # %% [markdown]
 # No line here has an underscore or a `+=`. The clue is the shape: `[4, 1]` is the head's weight,
-# transposed. PyTorch is right to refuse. `encoder_loss` was computed with the old weight, and its
+# transposed, and `AsStrided` is PyTorch's word for a view. (It was saved at version 1, because
+# initialising it was a write too.)
+#
+# PyTorch is right to refuse. `encoder_loss` was computed with the old weight, and its
 # gradient would be computed with the new one.
 #
 # ### Exercise: an actor and its critic
@@ -433,6 +439,8 @@ with torch.no_grad():
 print(f"leaf: {w.is_leaf}, version: {w._version}")
 
 # %% [markdown]
+# It is counted, and `w` is still a leaf. Recording and counting are separate things.
+#
 # ### Exercise: an optimiser by hand
 #
 # Repair `descend`, so that it moves the model's own parameters by `-lr` times their gradient, and
@@ -450,7 +458,8 @@ def descend(model, lr):
 
 # %% solution="inplace-leaf"
 def descend(model, lr):
-    # The write has to be in place, since the model holds this very tensor. It only must not be recorded.
+    # The write has to be in place, since the model holds this very tensor. It
+    # only must not be recorded.
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.grad is not None:
@@ -640,9 +649,9 @@ timeline(
 #
 # ### Exercise: the learned optimiser
 #
-# Repair `unroll`. At each step the LSTM must read the gradient of **that step's** loss with respect to `x`, as plain
-# numbers with no graph. The caller runs `backward()` on the total to train the LSTM, so `unroll`
-# itself must leave no gradient in the LSTM's weights.
+# Repair `unroll`. At each step the LSTM must read the gradient of **that step's** loss with respect
+# to `x`, as plain numbers with no graph. The caller runs `backward()` on the total to train the
+# LSTM, so `unroll` itself must leave no gradient in the LSTM's weights.
 
 
 # %% starter="inplace-case"
@@ -698,7 +707,8 @@ curves(
 # ### Finding the write in your own code
 #
 # The traceback names the read, and anomaly mode the save. `diagnose` watches a block of code, and
-# names all three lines. Here it is on the case. For a script, run `gradclinic diagnose train.py` in a terminal.
+# names all three lines. Here it is on the case. For a script, run `gradclinic diagnose train.py` in
+# a terminal.
 
 # %%
 lstm = nn.LSTMCell(10, 10).to(DEVICE)
@@ -713,6 +723,9 @@ with expect_error("modified by an inplace operation"), diagnose():
         shift = shift + state[0]
 
 # %% [markdown]
+# The fix that it offers ends this error. Whether the program then computes what you meant is still
+# for you to judge.
+#
 # ### In your own words
 #
 # A colleague "repairs" the case by feeding the LSTM `x.grad.clone()`, and the error is gone. Explain

@@ -640,3 +640,53 @@ def backward_both(trunk, classifier, decoder, x, labels):
     losses = F.cross_entropy(classifier(features), labels), F.mse_loss(decoder(features), x)
     sum(losses).backward()
     return losses
+
+
+# %% wrong="graph-two-losses" says="the gradients are halved"
+def backward_both(trunk, classifier, decoder, x, labels):
+    features = trunk(x)
+    losses = F.cross_entropy(classifier(features), labels), F.mse_loss(decoder(features), x)
+    torch.stack(losses).mean().backward()
+    return [loss.item() for loss in losses]
+
+
+# %% wrong="graph-chunks" says="the right direction and the wrong size"
+def chunked_step(model, optimiser, chunks):
+    optimiser.zero_grad()
+    for x, y in chunks:
+        (F.mse_loss(model(x), y) / len(x)).backward()
+    optimiser.step()
+
+
+# %% wrong="graph-jacobian" says="a tuple is used as a tensor"
+def jacobian(y, x):
+    return torch.stack([torch.autograd.grad(each, x, retain_graph=True) for each in y])
+
+
+# %% wrong="graph-penalty" says="Python said: 'tuple' object"
+def slope_penalty(critic, x):
+    slopes = torch.autograd.grad(critic(x).sum(), x, create_graph=True)
+    return (slopes.norm(dim=1) - 1).square().mean()
+
+
+# %% wrong="graph-penalty" says="earlier gradients are lost"
+def slope_penalty(critic, x):
+    critic(x).sum().backward(create_graph=True)
+    critic.zero_grad()
+    return (x.grad.norm(dim=1) - 1).square().mean()
+
+
+# %% wrong="graph-case" says="Which other branch"
+def calibrate(model, x, labels, steps):
+    log_t = torch.zeros((), requires_grad=True)
+    logits, temperature = model(x).detach(), log_t.exp()
+    for _ in range(steps):
+        F.cross_entropy(logits / temperature, labels).backward()
+
+
+# %% wrong="graph-case" says="still goes into the model"
+def calibrate(model, x, labels, steps):
+    log_t = torch.zeros((), requires_grad=True)
+    logits = model(x)
+    for _ in range(steps):
+        F.cross_entropy(logits / log_t.exp(), labels).backward()

@@ -236,3 +236,42 @@ def train_step(net, probe, optimiser, x, labels, extras):
     guess = probe(torch.cat([features, logits], dim=1)).detach()
     mse_loss(guess, extras).requires_grad_(True).backward()
     optimiser.step()
+
+
+# %% wrong="detach-gan" says="`critic.0.weight` is wrong"
+def gan_step(generator, critic, generator_opt, critic_opt, real, noise):
+    fake = generator(noise)
+    critic_opt.zero_grad()
+    (critic(fake).detach().mean() - critic(real).mean()).backward()
+    critic_opt.step()
+    generator_opt.zero_grad()
+    (-critic(fake).mean()).backward()
+    generator_opt.step()
+
+
+# %% wrong="detach-remember" says="`detach_()` change"
+def remember(model):
+    return {name: parameter.detach_().clone() for name, parameter in model.named_parameters()}
+
+
+# %% wrong="detach-chunks" says="not handled as a pair"
+def train_on_chunks(lstm, optimiser, chunks):
+    state = None
+    for inputs, targets in chunks:
+        outputs, state = lstm(inputs, state)
+        state = (each.detach() for each in state)
+        optimiser.zero_grad()
+        mse_loss(outputs, targets).backward()
+        optimiser.step()
+
+
+# %% wrong="detach-target" says="the goal is an inference tensor"
+def td_loss(online, target, states, rewards, next_states):
+    with torch.inference_mode():
+        goal = rewards + 0.9 * target(next_states)
+    return mse_loss(online(states), goal)
+
+
+# %% wrong="detach-numbers" says="cannot be concatenated"
+def mean_loss(heads, features, targets):
+    return torch.cat([mse_loss(head(features), targets) for head in heads]).mean()

@@ -295,3 +295,24 @@ def unroll(lstm, x, steps):
         state = lstm(torch.autograd.grad(loss, x, retain_graph=True)[0], state)
         shift = shift + state[0].detach()
     return total
+
+
+# %% right="inplace-case"
+def unroll(lstm, x, steps):
+    point, state, total = x, None, 0.0
+    for _ in range(steps):
+        total = total + point.square().sum()
+        state = lstm(input=2 * point.detach(), hx=state)
+        point = point + state[0]
+    return total
+
+
+# %% wrong="inplace-case" says="the LSTM is fed a tuple"
+def unroll(lstm, x, steps):
+    shift, state, total = torch.zeros_like(x), None, 0.0
+    for _ in range(steps):
+        loss = (x + shift).square().sum()
+        total = total + loss
+        state = lstm(torch.autograd.grad(loss, x, retain_graph=True), state)
+        shift = shift + state[0]
+    return total

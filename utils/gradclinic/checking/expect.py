@@ -183,7 +183,13 @@ def behaves_like(
     close(result, wanted, "the result", "The forward pass must give the values that the task asks.")
     weights = torch.randn_like(wanted)
     wanted.backward(weights)
-    with sound_graph(picture=lambda: graph_of(result, mine)):
+
+    def before_backward() -> Picture:
+        # The failed pass has freed part of `result`'s graph, which would distract from the fault.
+        fresh = copy.deepcopy(arguments)
+        return graph_of(answer(*fresh.values()), fresh)
+
+    with sound_graph(picture=before_backward):
         result.backward(weights.to(result.dtype))
     same_gradients(
         mine,
@@ -252,7 +258,8 @@ def _listed(keys: Sequence[object]) -> str:
 def _quote(error: Exception, why: str) -> str:
     line = own_line(error)
     said = str(error).partition(" Hint:")[0].strip()
-    return "\n\n".join(filter(None, [why, line and f"    {line}", f"PyTorch said: {said}"]))
+    who = "Python" if isinstance(error, AttributeError | RecursionError | TypeError) else "PyTorch"
+    return "\n\n".join(filter(None, [why, line and f"    {line}", f"{who} said: {said}"]))
 
 
 def _wrong_type(value: object, what: str, wanted: str) -> Miss:

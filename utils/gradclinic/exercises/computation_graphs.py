@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -48,6 +49,14 @@ def _plain_number(value: object, what: str) -> Tensor:
 
 def _has_gradients(module: nn.Module) -> bool:
     return any(p.grad is not None and p.grad.any() for p in module.parameters())
+
+
+def _unpacked() -> AbstractContextManager[None]:
+    return expect.naming(
+        "'tuple'|got tuple|not tuple",
+        "a tuple is used as a tensor",
+        "`torch.autograd.grad` returns a tuple, even for one input. Take its first item.",
+    )
 
 
 @lesson.predict(
@@ -159,6 +168,12 @@ def two_losses(answer: Any) -> str:
                 "A second forward pass does give the second loss a graph of its own, but at twice "
                 "the cost. One graph can serve both.",
             )
+        found, right = (next(nets["trunk"].parameters()).grad for nets in (mine, twin))
+        if found is not None and right is not None and expect.agree(2 * found, right):
+            raise Miss(
+                "the gradients are halved",
+                "Two backward passes add their gradients up. The mean of the losses gives half.",
+            )
         why = "Each loss must reach its own head and the trunk. `detach()` would keep one out."
         expect.same_gradients(mine, twin, why)
         if read_graph(features).saved_bytes:
@@ -223,6 +238,13 @@ def chunks(answer: Any) -> str:
                 "the step is too large",
                 f"{numbers}It is {size} times too large, for {size} chunks. `.grad` holds the sum "
                 "of the chunks' gradients, and the whole batch's loss is their mean.",
+            )
+        scale = float(move @ wanted / (wanted @ wanted))
+        if not call and scale > 0 and expect.agree(move, wanted * scale):
+            raise Miss(
+                "the step has the right direction and the wrong size",
+                f"{numbers}It is {scale:.3g} times what it should be. This batch has {size} "
+                "chunks, and the whole batch's loss is the mean of theirs.",
             )
         if call:
             raise Miss(
@@ -353,7 +375,7 @@ def jacobian(answer: Any) -> str:
         net, x = _network(inputs, outputs), torch.randn(inputs, requires_grad=True)
         wanted = torch.autograd.functional.jacobian(net, x)
         x.grad, y = torch.ones(inputs), net(x)
-        with expect.sound_graph("Every row needs the same saved tensors."):
+        with expect.sound_graph("Every row needs the same saved tensors."), _unpacked():
             got = expect.tensor(answer(y, x))
         if x.grad is None or not torch.equal(x.grad, torch.ones(inputs)) or _has_gradients(net):
             raise Miss(
@@ -384,14 +406,17 @@ def jacobian(answer: Any) -> str:
     ],
 )
 def penalty(answer: Any) -> str:
-    for rows, width in ((6, 4), (3, 7)):
+    for rows, width, collected in ((6, 4, False), (3, 7, True)):
         critic, x = _network(width, 1), torch.randn(rows, width, requires_grad=True)
         twin = copy.deepcopy(critic)
+        if collected:
+            for parameter in (*critic.parameters(), *twin.parameters()):
+                parameter.grad = torch.ones_like(parameter)
         (slopes,) = torch.autograd.grad(twin(x).sum(), x, create_graph=True)
         wanted = (slopes.norm(dim=1) - 1).square().mean()
         wanted.backward(inputs=list(twin.parameters()))
 
-        with expect.sound_graph():
+        with expect.sound_graph(), _unpacked():
             got = expect.tensor(answer(critic, x), "the penalty", shape=())
         expect.close(got, wanted, "the penalty", "Its value must stay as it was.")
         if not got.requires_grad:
@@ -401,7 +426,15 @@ def penalty(answer: Any) -> str:
                 "critic's graph, but the slopes still come out as plain numbers.",
                 expect.graph_of(got, {"critic": critic}, "Nothing leads to the critic."),
             )
-        if _has_gradients(critic):
+        if collected and not all(
+            p.grad is not None and p.grad.eq(1).all() for p in critic.parameters()
+        ):
+            raise Miss(
+                "the critic's earlier gradients are lost",
+                "The caller had already collected gradients in `.grad`, and `zero_grad()` drops "
+                "those too. Get the slopes from a pass that writes nothing there.",
+            )
+        if not collected and _has_gradients(critic):
             raise Miss(
                 "computing the penalty leaves gradients in the critic",
                 "`backward()` fills the `.grad` of every leaf, not only of `x`. The next step "
@@ -432,7 +465,8 @@ def _shared_gradient(a: Tensor, b: Tensor) -> Tensor:
 _FORMULAS: list[tuple[_Formula, str]] = [
     (
         lambda a, b: (a.sin() * b.detach().exp()).sum(),
-        "This graph is a chain. Start from a gradient of 1, and call the `AccumulateGrad` too.",
+        "This graph is a chain. Start from a gradient of 1, and call the `AccumulateGrad` too. A "
+        "node with one input returns a tensor, not a tuple: `zip` would take it apart.",
     ),
     (lambda a, b: (a @ b.tanh()).mean(), "Each of a node's gradients goes to its own source."),
     (_diamonds, "In a diamond, a node must wait for all its gradients, and get their sum."),
@@ -483,7 +517,7 @@ def engine(answer: Any) -> str:
             tensor.register_hook(no_engine)
         answer(loss)
         try:
-            expect.same_gradients(mine, twin, f"{why} An earlier `.grad` is added to.")
+            expect.same_gradients(mine, twin, f"{why} If a leaf has a `.grad` already, add to it.")
         except Miss as miss:
             picture = expect.graph_of(
                 formula(*twin.values()), twin, "The graph that you were given."
@@ -525,8 +559,19 @@ def case(answer: Any) -> str:
             path.append(path[-1] - 0.5 * slope)
 
         before, runs = expect.snapshot({"model": model}), _outputs_of(model)
-        with expect.sound_graph("Look at each tensor that is computed before the loop."):
-            got = _plain_number(answer(model, x, labels, steps), "the temperature")
+        try:
+            with expect.sound_graph("Look at each tensor that is computed before the loop."):
+                returned = answer(model, x, labels, steps)
+        except Miss as miss:
+            if expect.FREED not in miss.explanation:
+                raise
+            left = (
+                "Backward still goes into the model, which has nothing to learn."
+                if _has_gradients(model)
+                else "Backward stays out of the model now. Which other branch do the steps share?"
+            )
+            raise Miss(miss.headline, f"{left} {miss.explanation}") from None
+        got = _plain_number(returned, "the temperature")
         wanted = path[-1].exp()
         if expect.agree(got, (path[1] * steps).exp()):
             raise Miss(

@@ -33,8 +33,8 @@ def _still_trainable(*modules: nn.Module) -> None:
     if not all(p.requires_grad for module in modules for p in module.parameters()):
         raise Miss(
             "a network was frozen",
-            "`requires_grad_(False)` changes the caller's network, for every later use of it. "
-            "Stop the gradient for this one use only.",
+            "`requires_grad_(False)` and `detach_()` change the caller's parameters, for every "
+            "later use of them. Stop the gradient for this one use only.",
         )
 
 
@@ -103,8 +103,12 @@ def gan(answer: Any) -> str:
             f"Three steps made {len(passes)} backward passes through the generator. "
             "`retain_graph=True`, or a second fake batch, ends the error and keeps the waste.",
         )
+    # The critic comes first, since a wrong critic makes the generator wrong too.
     expect.same_values(
-        mine, right, "Each network takes one step on its own loss, the critic first."
+        mine,
+        {"critic": critic, "generator": generator},
+        "Each network takes one step on its own loss, the critic first. The critic learns from "
+        "its score for the fake too, so a cut belongs before the critic, not after it.",
     )
     return (
         "The critic treats the fake as data, and the generator's graph is there for its own loss."
@@ -203,9 +207,17 @@ def chunks(answer: Any) -> str:
                 mse_loss(outputs, targets).backward()
                 _sgd(lstm).step()
                 state = (h.detach(), c.detach()) if lstm is right else None
-        with expect.sound_graph(
-            "Backward still walks into an earlier chunk, through `h` or `c`. `retain_graph=True` "
-            "cannot help: the step has changed the weights which that chunk saved."
+        with (
+            expect.sound_graph(
+                "Backward still walks into an earlier chunk, through `h` or `c`. "
+                "`retain_graph=True` cannot help: the step has changed the weights which that "
+                "chunk saved."
+            ),
+            expect.naming(
+                "'tuple' object has no attribute|'generator' object",
+                "the state is not handled as a pair",
+                "Treat `h` and `c` one by one, and put them back into a tuple.",
+            ),
         ):
             answer(mine, _sgd(mine), data)
         _all_learn({"lstm": mine}, {"lstm": start}, "Each chunk's loss must reach it.")
@@ -237,7 +249,12 @@ def target(answer: Any) -> str:
         goal = rewards + 0.9 * right["target"](after).detach()
         wanted = mse_loss(right["online"](states), goal)
         wanted.backward()
-        loss = answer(*nets.values(), states, rewards, after)
+        with expect.naming(
+            "Inference tensors",
+            "the goal is an inference tensor",
+            "The loss has to save the goal for backward. `no_grad` makes an ordinary tensor.",
+        ):
+            loss = answer(*nets.values(), states, rewards, after)
         _still_trainable(*nets.values())
         expect.close(loss, wanted, "the loss", "A cut should not change its value.")
         with expect.sound_graph("The prediction has to stay attached."):
@@ -263,16 +280,27 @@ def numbers(answer: Any) -> str:
     for count in (3, 2):
         heads = nn.ModuleList(nn.Linear(4, 2) for _ in range(count))
         features, targets = torch.randn(5, 4, requires_grad=True), torch.randn(5, 2)
-        loss = expect.tensor(answer(heads, features, targets), shape=())
-        if loss.requires_grad:
-            reached = torch.autograd.grad(loss, list(heads.parameters()), allow_unused=True)
-            if all(gradient is None for gradient in reached):
-                raise Miss(
-                    "the error is gone, but no head gets a gradient",
-                    "`requires_grad=True` makes a new leaf. Backward stops there, and the heads "
-                    "are on the other side of the cut.",
-                    expect.graph_of(answer(heads, features, targets), {"heads": heads}),
-                )
+        with expect.naming(
+            "zero-dimensional tensor",
+            "single numbers cannot be concatenated",
+            "`torch.cat` joins along a dimension that exists. `torch.stack` makes a new one.",
+        ):
+            loss = expect.tensor(answer(heads, features, targets), shape=())
+        if not loss.requires_grad:
+            raise Miss(
+                "the graph is cut",
+                "The result has no graph, so no gradient can flow from it. One cut is enough: a "
+                "number taken out of a tensor, or a new tensor built from the values of others.",
+                expect.graph_of(loss, {"heads": heads}),
+            )
+        reached = torch.autograd.grad(loss, list(heads.parameters()), allow_unused=True)
+        if all(gradient is None for gradient in reached):
+            raise Miss(
+                "the error is gone, but no head gets a gradient",
+                "`requires_grad=True` makes a new leaf. Backward stops there, and the heads are "
+                "on the other side of the cut.",
+                expect.graph_of(answer(heads, features, targets), {"heads": heads}),
+            )
         expect.behaves_like(answer, reference, heads=heads, features=features, targets=targets)
     return "The losses stay tensors all the way, so every path is whole."
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -151,7 +152,8 @@ def recurrence(answer: Any) -> str:
         rows = [sum(decay ** (t - k) * x[k] for k in range(t + 1)) for t in range(len(x))]
         return torch.stack([torch.as_tensor(row) for row in rows])
 
-    for rows, width in (*SIZES, (1, 2)):
+    # The first size is the one that a miss draws, so it is small.
+    for rows, width in ((3, 7), (6, 4), (1, 2)):
         decay = torch.empty(width).uniform_(0.3, 0.9).requires_grad_()
         expect.behaves_like(answer, reference, x=_batch(rows, width), decay=decay)
     return "No saved state shares a counter with a later write."
@@ -296,7 +298,7 @@ class _Results(TorchFunctionMode):
     "Keep the safe writes",
     hints=[
         "Go down the lines. After each, ask: has anything saved `h` by now?",
-        "Scaling and shifting by a number save no tensor. Sigmoid and ReLU save their outputs.",
+        "Scaling and shifting by a number do not save `h`. Sigmoid and ReLU save their outputs.",
         "Only the first write after the sigmoid needs to make a new tensor.",
     ],
 )
@@ -349,6 +351,16 @@ def data(answer: Any) -> str:
     return "The division and the sum are both recorded, and the sigmoid's output is intact."
 
 
+def _note_input(fed: list[Tensor], _: nn.Module, args: Any, kwargs: Any) -> None:
+    given = args[0] if args else kwargs.get("input")
+    if isinstance(given, tuple):
+        raise Miss(
+            "the LSTM is fed a tuple",
+            "`torch.autograd.grad` returns a tuple, even for one input. Take its first item.",
+        )
+    fed.append(expect.tensor(given, "the LSTM's input").clone())
+
+
 @lesson.repair(
     "inplace-case",
     "The learned optimiser",
@@ -372,14 +384,15 @@ def case(answer: Any) -> str:
         wanted.backward()
 
         fed: list[Tensor] = []
-        lstm.register_forward_pre_hook(lambda _, inputs, fed=fed: fed.append(inputs[0].clone()))
+        lstm.register_forward_pre_hook(partial(_note_input, fed), with_kwargs=True)
         with expect.sound_graph():
             total = expect.tensor(answer(lstm, x, steps), "the total", shape=())
         if len(fed) > 1 and expect.agree(fed[1], gradients[0] + gradients[1]):
             raise Miss(
                 "the LSTM reads a sum of gradients",
                 "The error is gone, but at step two the LSTM got the first gradient plus the "
-                f"second, because `x.grad` accumulates.\n{expect.difference(fed[1], gradients[1])}",
+                "second. `x.grad` accumulates, and so does `total`.\n"
+                f"{expect.difference(fed[1], gradients[1])}",
             )
         if any(each.requires_grad for each in fed):
             raise Miss(
