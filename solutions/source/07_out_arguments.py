@@ -11,7 +11,7 @@ import warnings
 import torch
 from torch import nn
 
-from gradclinic import check, device, draw, expect_error, hint, progress  # noqa: F401
+from gradclinic import check, device, draw, expect_error, hint, progress
 from gradclinic.pictures.detections import detections
 from gradclinic.pictures.plots import curves
 
@@ -27,7 +27,7 @@ def proposals():
         [0.4, 0.8, 4.6, 4.0],
         [1.7, 1.6, 5.8, 5.6],
         [8.6, 0.7, 13.8, 4.0],
-        [1.2, 0.3, 5.3, 4.7],
+        [2.0, 0.3, 6.2, 4.6],
         [7.7, 1.2, 12.6, 4.9],
     ]
     scores = [0.4, 0.9, 0.8, 0.6, 0.5]
@@ -105,9 +105,9 @@ with warnings.catch_warnings(record=True) as caught:
 print(str(caught[0].message).split(". ")[0])
 
 # %% [markdown]
-# To autograd, a tensor is more than memory. It has a history, its `grad_fn`, and later operations
-# may have saved it for backward. PyTorch keeps those books for in-place methods such as `exp_()`.
-# For `out=` it does not: those functions have no backward step at all.
+# To autograd, a tensor is more than memory. It has a history: the **graph** of the operations that
+# made it, along which `backward()` sends the gradient. An in-place method such as `exp_()` adds a
+# step to that history. A call with `out=` cannot: it has no backward step at all.
 #
 # So the result could only be a constant. Will PyTorch hand you one, if the input needs a gradient?
 
@@ -192,8 +192,9 @@ with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape), l
     print(f"under no_grad:       {len(saved)} tensors saved")
 
 # %% [markdown]
-# `detach()` drops a graph after it has been built. Until then, the graph holds the activations of
-# every layer at once. Under `no_grad` it is never built.
+# `detach()` drops a graph after it has been built. Until then, the graph holds every layer's
+# **saved tensors** at once: the activations that its derivative needs. Under `no_grad` it is never
+# built.
 #
 # ### Exercise: predictions into a table
 #
@@ -250,7 +251,8 @@ picture
 
 # %% [markdown]
 # A recorded write adds to a tensor's history, so a buffer that lives on ties every step to the one
-# before. Nor did it save anything: `w.exp()` made a new tensor before `copy_()` could run.
+# before, whose saved tensors `backward()` has freed (lesson 01). Nor did the buffer spare any
+# memory: `w.exp()` made a new tensor before `copy_()` could run.
 #
 # ### Exercise: attention weights
 #
@@ -296,7 +298,7 @@ detections(
     scores,
     boxes.grad,
     OBJECTS,
-    caption="Each arrow is minus a corner's gradient. Only the two chosen boxes are pulled towards an object.",
+    caption="A number is a score, and an arrow is minus a corner's gradient. Only the two chosen boxes are pulled.",
 )
 
 # %% [markdown]
@@ -306,7 +308,8 @@ detections(
 #
 # The graph ends at an index in any case. So all the work that leads to one can be done on detached
 # tensors, or under `no_grad`, with `out=` or NumPy or anything else. No gradient is lost. Only the
-# last step, the indexing, must use the attached tensor, with the recording on.
+# last step, the indexing, must use the **attached** tensor, the one that still has its graph, with
+# the recording on.
 #
 # ### Exercise: the nearest code
 #
@@ -424,9 +427,9 @@ curves(
 # ### Exercise: a keypoint from a heatmap
 #
 # `heatmaps` has the shape `[n, height, width]`, with a score for each pixel. `locate` returns the
-# `(row, column)` of each map's peak, in the shape `[n, 2]`, and a loss on that cannot train anything.
-# Make it a soft selection among **all the pixels of a map**, at the given temperature. Rows and
-# columns count from 0.
+# `(row, column)` of each map's peak, in the shape `[n, 2]`, and a loss on that cannot train
+# anything. Make it a soft selection among **all the pixels of a map**, at the given temperature,
+# which may be as low as 0.01. Rows and columns count from 0.
 
 
 # %% starter="out-soft"
@@ -550,8 +553,9 @@ check("out-function", Hypot)
 # ### Exercise: a backward that passed its test
 #
 # `TakeRows.apply(table, rows)` should behave as `table[rows]` does, for a matrix and any vector of
-# row numbers from 0 up. Its author ran `gradcheck` with `rows = [2, 0]`, and it passed. In training,
-# some gradients are wrong. Find an input for which `gradcheck` fails, and repair `backward`.
+# row numbers from 0 up. Its author ran `gradcheck` with `rows = [2, 0]`, and it passed. In
+# training, some gradients are wrong. Repair `backward`. First, in a new cell, look for `rows` that
+# make `gradcheck` fail: the check would give them away.
 
 
 # %% starter="out-backward"
@@ -635,8 +639,8 @@ curves(
 )
 
 # %% [markdown]
-# The error kept the graph from being cut. This fix makes the cut by hand. A `no_grad`
-# around the whole function does the same, and `requires_grad_(True)` on the result does not mend it.
+# The error kept the graph from being cut. This fix makes the cut by hand. A `no_grad` around the
+# whole function does the same, and `requires_grad_(True)` on the result does not mend it.
 #
 # ### Exercise: undo a false fix
 #

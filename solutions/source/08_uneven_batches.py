@@ -25,7 +25,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, get_worker_info
 
-from gradclinic import check, expect_error, hint, progress, run_ranks, virtual_gpus  # noqa: F401
+from gradclinic import check, expect_error, hint, progress, run_ranks, virtual_gpus
 from gradclinic.pictures.loading import readers, waiting
 from gradclinic.pictures.padding import padded
 from gradclinic.pictures.plots import curves
@@ -64,9 +64,10 @@ warnings.filterwarnings("ignore", "This DataLoader will create")
 # %% [markdown]
 # ## The case
 #
-# A tagger labels each word of a sentence. A batch is a rectangle, so short sentences are **padded** to
-# the length of the longest, and the padding fills the memory. To save some, each replica cuts its chunk
-# down to the chunk's own longest sentence. That works on one GPU.
+# A tagger labels each word of a sentence. A batch is a rectangle, so short sentences are **padded**
+# to the length of the longest, and the padding fills the memory. `DataParallel` gives each GPU a
+# **replica** of the model, and a **chunk** of the batch's rows (lesson 04). To save memory, each
+# replica here trims its chunk to that chunk's longest sentence. That works on one GPU.
 
 
 # %%
@@ -163,8 +164,10 @@ curves(
 #
 # ### Exercise: count the slots
 #
-# Eight sentences have the lengths `[2, 3, 20, 4, 5, 2, 10, 3]`, in this order: 49 words in all. Each
-# batch is padded to its own longest sentence. Give the number of slots, words and padding together.
+# Eight sentences have the lengths `[2, 3, 20, 4, 5, 2, 10, 3]`, in this order: 49 words in all.
+# Each batch is padded to its own longest sentence. Give the number of slots, words and padding
+# together. In the last question, `DataParallel` cuts up the one batch, and the replicas do not
+# trim.
 
 # %% starter="batch-slots"
 slots = {
@@ -264,7 +267,7 @@ curves(
 # %% [markdown]
 # ## 3. Replicas that pad differently
 #
-# `DataParallel` cuts a batch along dimension 0, gives a chunk to each replica, and **gathers** their
+# `DataParallel` **scatters** a batch by cutting it along dimension 0, and **gathers** the replicas'
 # outputs by joining them along dimension 0. Here is the batch of our case on two GPUs.
 
 # %%
@@ -399,6 +402,7 @@ check("batch-scatter", OwnBatches)
 class MeanOfWords(nn.Module):
     def forward(self, losses):
         real = losses != PAD
+        # [None] adds a dimension 0, for the gather to join along.
         return losses[real].mean()[None], real.sum()[None]
 
 
@@ -572,12 +576,14 @@ def read_shard(rank, world_size):
 
 first, second = run_ranks(read_shard, timeout=300)
 readers(
-    first + second, caption="Your Stream, on real ranks and workers. Look for one mark a column."
+    first + second,
+    caption="Your Stream, on real ranks and workers. Look for one mark in each column.",
 )
 
 # %% [markdown]
-# Shards can differ by an item, so one rank may get a batch more than another. Under DDP it would then
-# wait for the others in vain. Lesson 05 has the cure, `join()`.
+# Shards can differ by an item, so one rank may get a batch more than another. Under
+# `DistributedDataParallel` it would then wait for the others in vain. Lesson 05 has the cure,
+# `join()`.
 
 # %% [markdown]
 # ## 7. Going deeper: copies of a random generator
@@ -669,13 +675,14 @@ with expect_error("out=... arguments don't support|Cowardly refusing to serializ
 # %% [markdown]
 # With no worker, all the batches hang on one graph, and the first backward frees it (lesson 01).
 #
-# With a worker, not even the first batch arrives. On Linux the error speaks of `out=`, which you never
-# wrote: a worker stacks its samples straight into shared memory, with `out=` (lesson 07). On macOS and
-# Windows it comes sooner, as the dataset is sent: "Cowardly refusing to serialize non-leaf tensor". The
-# cause is the same. **A graph cannot leave its process.**
+# With a worker, not even the first batch arrives. A worker's error comes with a traceback of its
+# own, so read its last line. On Linux that speaks of `out=`, which you never wrote: a worker stacks
+# its samples straight into shared memory, with `out=` (lesson 07). On macOS and Windows it comes
+# sooner, as the dataset is sent: "Cowardly refusing to serialize non-leaf tensor". The cause is the
+# same. **A graph cannot leave its process.**
 #
-# So a sample must be plain data. If the encoder is frozen, compute its features under `no_grad`. If it
-# is to learn, that ends the error, and the learning too.
+# So a sample must be plain data. If the encoder is frozen, compute its features under `no_grad`. If
+# it is to learn, `no_grad` is a false fix: it ends the error, and the learning too.
 #
 # ### Exercise: an encoder that learns
 #
@@ -831,8 +838,9 @@ run_ranks(lambda rank, world_size: list(DataLoader(Four(), batch_size=None)))
 #
 # ### Exercise: trimmed, and right
 #
-# `words` and `tags` have the same shape. Padding is `PAD` in `words`, and `IGNORE` in `tags`. Words that
-# nobody has tagged are `IGNORE` too, and a whole chunk may consist of such words.
+# `words` and `tags` have the same shape. They are on the first GPU, as is `tagger`. Padding is
+# `PAD` in `words`, and `IGNORE` in `tags`. Words that nobody has tagged are `IGNORE` too, and a
+# whole chunk may consist of such words.
 #
 # Repair the class, the function or both. `backward_pass` must leave in `tagger` the gradient of the mean
 # cross-entropy over all tagged words, and return that loss as a 0-dim tensor, on any number of GPUs. Each

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.checkpoint import checkpoint
 
-from gradclinic import check, device, diagnose, draw, hint, progress  # noqa: F401
+from gradclinic import check, device, diagnose, draw, hint, progress
 from gradclinic.pictures.movement import movement
 from gradclinic.pictures.plots import curves
 from gradclinic.pictures.timeline import timeline
@@ -224,8 +224,9 @@ check("silent-replaced", replace_head)
 # %% [markdown]
 # ## 3. A gradient that nobody clears
 #
-# `backward()` adds into the `.grad` of every leaf that it reaches. This loop clears the gradients,
-# and computes the same thing three times. Will it print the same thing three times?
+# `backward()` adds into the `.grad` of every **leaf** that it reaches: every tensor that requires a
+# gradient, and was not computed from another that does. This loop clears the gradients, and
+# computes the same thing three times. Will it print the same thing three times?
 
 # %%
 layer = nn.Linear(1, 1).to(DEVICE)
@@ -305,8 +306,8 @@ timeline("x", events, caption="The line is flat: the write is not counted, so th
 #
 # ### Exercise: a sensor's readings
 #
-# `readings` yields the **same** float32 array each time, refilled with the next reading. The cell is
-# on the CPU. The loss has the right value. Repair its gradient.
+# `readings` yields the **same** float32 array each time, refilled with the next reading. `cell` is
+# an `nn.RNNCell` on the CPU. The loss has the right value. Repair its gradient.
 
 
 # %% starter="silent-numpy"
@@ -603,8 +604,9 @@ check("silent-overfit", train_step)
 # %% [markdown]
 # ### Does everything move? Compare before and after
 #
-# A network with one dead layer can still overfit a batch. So take one real step, and look at what it
-# changed. Look at the values: in sections 1 and 2, the stuck weights had gradients.
+# A network with one dead layer can still overfit a batch. So take one real step, and look at what
+# it changed. Compare the values, not the gradients: in sections 1 and 2, the stuck weights had
+# gradients.
 #
 # ### Exercise: what is stuck?
 #
@@ -665,9 +667,9 @@ print("saved:", list(model.state_dict()), "  dropout is still on:", model.layers
 #
 # ### Exercise: the network that was meant
 #
-# Repair the three faults. Each of the three blocks must add `gain` times a linear layer of `relu(h)` to
-# the **unchanged** `h`. Every layer and the gain must be trained and saved. Keep the constructor's
-# arguments, the four attribute names, and the gain's start at 1.
+# Repair the three faults. Each of the three blocks must add `gain` times a linear layer of
+# `relu(h)` to the **unchanged** `h`. Every layer and the gain must be trained and saved. Keep the
+# constructor's arguments, the four attribute names, and the gain's shape and start at 1.
 
 
 # %% starter="silent-case"
@@ -723,15 +725,15 @@ curves(
     at=X.flatten().tolist(),
     x="x",
     y="y",
-    caption="The three lines now lie on one another.",
+    caption="If your Net is right, the three lines lie on one another.",
 )
 
 # %% [markdown]
 # ### In your own words
 #
 # A colleague tests the **broken** `Net` in three ways. Finite differences agree with autograd. It
-# overfits one batch. `stuck` returns an empty list. Explain in a sentence each why the test misses the
-# faults, and name one test that would catch any of them.
+# overfits one batch. `stuck` returns an empty list. Explain in a sentence each why the test misses
+# the faults, and name a test that would catch at least one of the three.
 
 # %% [markdown] written="silent-explain" points=4
 # Finite differences test backward against the forward pass as it is written, and the gradients are

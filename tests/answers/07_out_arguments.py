@@ -213,7 +213,7 @@ def locate(heatmaps, temperature):
     return (heatmaps.flatten(1) * temperature).softmax(dim=1) @ positions
 
 
-# %% wrong="out-soft" says="the result is wrong"
+# %% wrong="out-soft" says="do not sum to one"
 def locate(heatmaps, temperature):
     positions = torch.cartesian_prod(*map(torch.arange, heatmaps.shape[1:])).float()
     return (heatmaps / temperature).softmax(dim=2).flatten(1) @ positions
@@ -324,6 +324,20 @@ class Hypot(torch.autograd.Function):
     def backward(ctx, grad):
         x, y, z = ctx.saved_tensors
         return grad * x / z, grad * y / z
+
+
+# %% wrong="out-function" says="too few or too many gradients"
+class Hypot(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        z = torch.hypot(x, y, out=torch.empty_like(x))
+        ctx.save_for_backward(x, z)
+        return z
+
+    @staticmethod
+    def backward(ctx, grad_z):
+        x, z = ctx.saved_tensors
+        return grad_z * x / z
 
 
 # %% wrong="out-function" says="no `torch.autograd.Function`"
@@ -473,7 +487,7 @@ def suppress(boxes, scores, threshold):
     return boxes[keep], scores[keep]
 
 
-# %% wrong="out-case" says="your code raised"
+# %% wrong="out-case" says="an image with no boxes"
 def suppress(boxes, scores, threshold):
     plain, keep = boxes.detach(), []
     for index in scores.argsort(descending=True).tolist():

@@ -56,7 +56,7 @@ def replace_head(model, optimiser, classes):
     optimiser.__init__(model.parameters(), **optimiser.defaults)
 
 
-# %% wrong="silent-replaced" says="the optimiser's own settings"
+# %% wrong="silent-replaced" says="`model.head.weight` is wrong"
 def replace_head(model, optimiser, classes):
     model.head = nn.Linear(model.head.in_features, classes)
     optimiser.add_param_group({"params": model.head.parameters(), "lr": 0.1})
@@ -126,6 +126,17 @@ def fit_codes(decoder, optimiser, codes, targets, steps):
         codes = (codes - 0.5 * codes.grad).detach().requires_grad_(True)
 
 
+# %% wrong="silent-input" says="used while it is None"
+def fit_codes(decoder, optimiser, codes, targets, steps):
+    for _ in range(steps):
+        optimiser.zero_grad()
+        codes.grad.zero_()
+        mse_loss(decoder(codes), targets).backward()
+        optimiser.step()
+        with torch.no_grad():
+            codes -= 0.5 * codes.grad
+
+
 # %% wrong="silent-input" says="each is used once and cleared"
 def fit_codes(decoder, optimiser, codes, targets, steps):
     for _ in range(steps):
@@ -150,6 +161,14 @@ def sequence_loss(cell, readings):
     state = torch.zeros(0)
     for reading in readings:
         state = cell(torch.from_numpy(reading).clone(), state if len(state) else None)
+    return state.square().mean()
+
+
+# %% wrong="silent-numpy" says="`torch.Tensor` with a capital"
+def sequence_loss(cell, readings):
+    state = None
+    for reading in readings:
+        state = cell(torch.Tensor(reading), state)
     return state.square().mean()
 
 
@@ -406,7 +425,7 @@ def train_step(model, optimiser, x, labels):
     return loss.item()
 
 
-# %% wrong="silent-overfit" says="none left from before"
+# %% wrong="silent-overfit" says="the gradients are never cleared"
 def train_step(model, optimiser, x, labels):
     loss = cross_entropy(model(x), labels)
     loss.backward(retain_graph=True)

@@ -54,3 +54,10 @@ def test_gradcheck_fails_a_right_formula_in_float32():
     x = torch.linspace(0.5, 3, 20, requires_grad=True)
     assert not torch.autograd.gradcheck(torch.exp, x, raise_exception=False)
     assert torch.autograd.gradcheck(torch.exp, x.double())
+
+
+def test_a_write_through_out_is_counted_but_adds_no_history():
+    buffer = torch.empty(3)
+    torch.exp(torch.ones(3), out=buffer)
+    assert buffer._version > 0
+    assert buffer.grad_fn is None

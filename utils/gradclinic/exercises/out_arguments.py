@@ -174,7 +174,7 @@ def training(answer: Any) -> str:
         ):
             step(queries, keys).sum().backward()
         expect.behaves_like(step, reference, queries=-queries.detach(), keys=_leaf(columns, width))
-    return "Each step has tensors of its own, with a history that begins at that step."
+    return "Both operations are recorded, in a history that begins anew at each step."
 
 
 @lesson.repair(
@@ -242,10 +242,12 @@ def gradients(answer: Any) -> str:
     ],
 )
 def soft(answer: Any) -> str:
-    def reference(heatmaps: Tensor, temperature: float) -> Tensor:
-        weights = (heatmaps / temperature).flatten(1).softmax(dim=1).view_as(heatmaps)
+    def mean_position(weights: Tensor) -> Tensor:
         shares = weights.sum(dim=2), weights.sum(dim=1)
         return torch.stack([(s * torch.arange(s.shape[1])).sum(dim=1) for s in shares], dim=1)
+
+    def reference(heatmaps: Tensor, temperature: float) -> Tensor:
+        return mean_position((heatmaps / temperature).flatten(1).softmax(dim=1).view_as(heatmaps))
 
     for shape, temperature in (((3, 4, 6), 0.5), ((1, 5, 3), 2.0)):
         heatmaps = _leaf(*shape)
@@ -259,6 +261,12 @@ def soft(answer: Any) -> str:
             if expect.agree(result, reference(heatmaps, other)):
                 numbers = expect.difference(result, reference(heatmaps, temperature))
                 raise Miss(headline, f"{numbers}\n{why}")
+        for dim, part in enumerate(("pixel, across the maps", "column", "row")):
+            if expect.agree(result, mean_position((heatmaps / temperature).softmax(dim))):
+                raise Miss(
+                    "the weights of a map do not sum to one",
+                    f"Your softmax is over each {part}. Take it over all the pixels of one map.",
+                )
         expect.behaves_like(answer, reference, heatmaps=heatmaps, temperature=temperature)
     if not answer(torch.randn(2, 3, 3) + 5, 0.01).isfinite().all():
         raise Miss(
@@ -303,7 +311,12 @@ def _backward_matches(apply: Any, reference: Any, why: str, **arguments: Tensor)
             )
         weights = torch.ones_like(wanted) if plain else torch.randn_like(wanted)
         wanted.backward(weights)
-        result.backward(weights)
+        with expect.naming(
+            "incorrect number of gradients",
+            "`backward` returns too few or too many gradients",
+            "It returns one for each argument of `forward`, or `None` for one that has none.",
+        ):
+            result.backward(weights)
         chain_rule = "It is right after `sum()`, so `backward` misuses the gradient that it gets."
         expect.same_gradients(mine, theirs, why if plain else chain_rule)
 
@@ -448,8 +461,16 @@ def case(answer: Any) -> str:
         mine = {"boxes": boxes, "scores": torch.rand(count, requires_grad=True)}
         theirs = copy.deepcopy(mine)
         keep = _survivors(boxes.detach(), mine["scores"], threshold)
-        with _no_refusal("This call belongs to the search, which needs no graph."):
-            results = expect.several(answer(*mine.values(), threshold), 2)
+        no_boxes = expect.naming(
+            "",
+            "an image with no boxes raises an error",
+            "Then nothing is kept. An empty list can be an index, but a tensor made from one "
+            "holds floats, and an empty list cannot be stacked.",
+        )
+        refusal = _no_refusal("This call belongs to the search, which needs no graph.")
+        with refusal if count else no_boxes:
+            returned = answer(*mine.values(), threshold)
+        results = expect.several(returned, 2)
         expect.unchanged(mine, expect.snapshot(theirs))
         losses = []
         for name, result in zip(mine, results, strict=True):
@@ -466,4 +487,4 @@ def case(answer: Any) -> str:
             torch.autograd.backward(losses)
         expect.same_gradients(mine, theirs, "Each kept row gets its gradient, and the rest zeros.")
         _require_an_unrecorded_search(answer, *mine.values(), threshold)
-    return "The search keeps its buffer and records nothing. What it chose is still attached."
+    return "The search records nothing, so `out=` is free to stay. What it chose is still attached."

@@ -110,6 +110,8 @@ def replaced(answer: Any) -> str:
         if not had_momentum:
             raise Miss("the momentum is lost", "The optimiser's state for the body must stay.")
         why = "Each parameter takes one step at a time, with the optimiser's own settings."
+        # The head comes first: if it moves wrongly, the body's gradients change too.
+        expect.same_values({"model.head": model.head}, {"model.head": twin.head}, why)
         expect.same_values({"model": model}, {"model": twin}, why)
     return "The optimiser holds the new tensors too, and has forgotten nothing about the rest."
 
@@ -144,7 +146,13 @@ def input_gradient(answer: Any) -> str:
         start = codes.detach().clone()
         summed = reference(copy.deepcopy(decoder), start, targets, steps, memory=1)
         wanted = reference(twin, start, targets, steps, memory=0)
-        answer(decoder, torch.optim.SGD(decoder.parameters(), lr=0.2), codes, targets, steps)
+        with expect.naming(
+            "NoneType",
+            "`codes.grad` is used while it is None",
+            "It is None until the first backward pass, and again after `codes.grad = None`. A new "
+            "tensor, as from `codes = codes - ...`, gets none at all.",
+        ):
+            answer(decoder, torch.optim.SGD(decoder.parameters(), lr=0.2), codes, targets, steps)
         if torch.equal(codes, start):
             raise Miss(
                 "the caller's `codes` do not move",
@@ -205,8 +213,8 @@ def numpy_buffer(answer: Any) -> str:
         if _same_gradient(cell.bias_ih, twin.bias_ih):
             why = (
                 "Only the weight that multiplies the readings is affected: backward found the last "
-                "reading in every saved input. `as_tensor`, `detach()`, `float()` and `.to()` all "
-                "leave the memory shared."
+                "reading in every saved input. `as_tensor`, `torch.Tensor` with a capital, "
+                "`detach()`, `float()` and `.to()` all leave the memory shared."
             )
         else:
             why = "The loss must stay connected to every step."
@@ -298,7 +306,9 @@ def checkpointed(answer: Any) -> str:
             (features * head).sum().backward()
         why = (
             "A reentrant checkpoint is recorded only if its input requires a gradient, and "
-            "`requires_grad_()` on its result is too late. A `detach()` cuts off all before it."
+            "`requires_grad_()` on its result is too late."
+            if frozen
+            else "This embedding is not frozen, and a `detach()` cuts off all that comes before it."
         )
         expect.same_gradients(mine, {"embedding": twin_embedding, "blocks": twins}, why)
         if any(runs[layer] < 2 for layer in layers):

@@ -82,6 +82,9 @@ def _loss_curve(losses: list[float], caption: str) -> Picture:
 def overfit(answer: Any) -> str:
     def reference(model: nn.Module, optimiser: Any, x: Tensor, labels: Tensor) -> float:
         optimiser.zero_grad()
+        return uncleared(model, optimiser, x, labels)
+
+    def uncleared(model: nn.Module, optimiser: Any, x: Tensor, labels: Tensor) -> float:
         loss = cross_entropy(model(x), labels)
         loss.backward()
         optimiser.step()
@@ -121,6 +124,12 @@ def overfit(answer: Any) -> str:
         why = (
             "Each step uses the gradient of its own mean cross-entropy, with none left from before."
         )
+        piled_up = torch.tensor(run(uncleared, copy.deepcopy(start), 4, x, labels))
+        if expect.agree(torch.tensor(losses), piled_up):
+            raise Miss(
+                "the gradients are never cleared",
+                f"The loss falls, but each step repeats all the earlier ones. {why}",
+            )
         expect.close(torch.tensor(losses), wanted, "the loss of the first steps", why)
         expect.same_values({"model": model}, {"model": twin}, why)
     return "The gradient lives until the step, and the loss is one that can reach zero."

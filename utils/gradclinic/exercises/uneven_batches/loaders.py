@@ -64,7 +64,7 @@ def _require_each_once(shards: list[list[list[Any]]], count: int, at: str) -> No
         item = next(iter(repeated))
         numbers += f" {item!r} comes {found[item]} times."
         if len(shards) > 1 and shards[0] == shards[1]:
-            why = "Each has a copy. `get_worker_info()` tells them apart, but not yet in __init__."
+            why = "Ask `get_worker_info()` in `__iter__`: `__init__` runs before the workers exist."
             raise Miss("every worker yields the same items", f"{numbers} {why}")
         if len(shards[0]) > 1 and shards[0][0] == shards[0][1]:
             raise Miss("every rank yields the same items", f"{numbers} Shard by the rank too.")
@@ -105,7 +105,7 @@ def sharded(answer: Any) -> str:
             results = in_workers(read, workers) if workers else [read()]
         for job, (count, ranks) in enumerate(sizes):
             first, second = ([result[job][epoch] for result in results] for epoch in (0, 1))
-            at = f"{ranks} rank(s) and {workers} workers a rank"
+            at = f"{ranks} rank(s) and {workers} workers in each"
             _require_each_once(first, count, at)
             if not any(map(any, second)):
                 raise Miss("the second epoch is empty", "Call `read()` anew in each `__iter__`.")
@@ -187,7 +187,7 @@ class _Load:
             raise Miss(
                 "a sample requires grad",
                 "A worker could not deliver it, because a graph cannot leave its process. "
-                "`retain_graph=True` does not change that. Run the encoder after the loader.",
+                "`retain_graph=True` does not change that.",
             )
         self.batches += 1
         return default_collate(samples)

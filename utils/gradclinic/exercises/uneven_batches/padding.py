@@ -193,7 +193,7 @@ class _Scorer(nn.Module):
     hints=[
         "`inputs` is a tuple with one element: the list of batches.",
         "Nothing has to be cut. Move each tensor of batch `i` to `device_ids[i]`.",
-        "Return a list with a tuple of moved tensors a batch, and `[kwargs] * len(batches)`.",
+        "Return two lists: each batch's tuple of moved tensors, and `[kwargs] * len(batches)`.",
     ],
 )
 def scatter(answer: Any) -> str:
