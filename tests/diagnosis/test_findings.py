@@ -1,11 +1,13 @@
 """What a finding holds besides its line, and which line it takes when there is a choice."""
 
+import contextlib
 import inspect
 import pickle
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from gradclinic import virtual_gpus
@@ -113,3 +115,19 @@ for _ in range(25):
         result = run(source)
     assert (result.error, result.findings) == (None, [])
     assert ["threads" in spot for spot in result.blind_spots] == [True]
+
+
+def test_a_buffer_that_ddp_broadcasts_between_two_forward_passes(monkeypatch, tmp_path):
+    # Newer releases of torch hide this write from the version counter; older ones raise.
+    monkeypatch.setattr(torch.autograd, "_unsafe_preserve_version_counter", contextlib.nullcontext)
+    source = """net = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(4))
+first = net(x)
+second = net(-x)
+(first - second).square().sum().backward()"""
+    dist.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        (finding,) = run(source).findings
+    finally:
+        dist.destroy_process_group()
+    assert (finding.place.line, roles(finding)[0]) == (3, (2, "saved it for backward"))
+    assert "broadcast_buffers=False" in finding.fix

@@ -45,6 +45,8 @@ class SilentlyOverwritten(Rule):
         for tensor, is_checked in _read_by(step):
             memory = self.record.writes.known(tensor)
             writes = writes_since(self.record, memory, label)
+            # DDP's broadcast nearly always brings the values that were there already.
+            writes = [write for write in writes if write.route is not Route.BROADCAST]
             if is_checked:  # torch would have noticed any other write
                 writes = [w for w in writes if w.route in _UNCHECKED or w.before is not None]
             if memory is not None and step.is_labelled:
