@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from gradclinic import check, draw, expect_error, hint, progress, virtual_gpus  # noqa: F401
+from gradclinic import check, draw, expect_error, hint, progress, virtual_gpus
 from gradclinic.pictures.plots import curves
 from gradclinic.pictures.replicas import four_steps, row_weights
 
@@ -71,8 +71,8 @@ with virtual_gpus(2), printed_warnings(), expect_error("only for scalar outputs"
     train_once()
 
 # %% [markdown]
-# `forward` returns a scalar, and `backward()` says that it is not one. The usual one-word repair ends
-# the error, and leaves the gradient wrong.
+# `forward` returns a scalar, and `backward()` says that it is not one. The usual one-word repair
+# ends the error, and can leave the gradient wrong.
 #
 # By the end of this lesson you will be able to:
 #
@@ -94,8 +94,8 @@ with virtual_gpus(2), printed_warnings(), expect_error("only for scalar outputs"
 # for each GPU. It **replicates** the module onto those GPUs. It **applies** each replica to its chunk,
 # in a thread of its own. Then it **gathers** the outputs on the first GPU.
 #
-# Seven rows go to three GPUs. Decide how many each gets, then run the cell. A forward hook notes what
-# each replica really sees.
+# Seven rows go to three GPUs. Decide how many each gets, then run the cell. A forward hook, a
+# function that runs after each call of the layer, notes what each replica really sees.
 
 # %%
 with virtual_gpus(3):
@@ -142,6 +142,10 @@ check("dp-chunks", chunks)
 
 # %% [markdown]
 # ## 2. The same steps in the backward graph
+#
+# During the forward pass, autograd records each operation in a **graph**, and `backward()` runs
+# through it in reverse. The gradients end in its **leaves**: tensors that no recorded operation
+# produced, such as parameters. `torch.autograd.grad` does the same, but returns the gradients.
 #
 # The optimiser knows only the original module. The replica on `cuda:1` computes with a copy of the
 # weight. Does its share of the gradient reach the original?
@@ -210,8 +214,9 @@ check("dp-by-hand", by_hand)
 # %% [markdown]
 # ## 3. A loss from each replica
 #
-# Each replica runs the whole of `forward`, so each computes a loss of its own. A 0-dim tensor has no
-# dimension 0 to join along. What will the gather make of three of them?
+# Each replica runs the whole of `forward`, so each computes a loss of its own. That is a scalar, or
+# **0-dim** tensor: its shape is `[]`, so it has no dimension 0 to join along. What will the gather
+# make of three of them?
 
 # %%
 with virtual_gpus(3), printed_warnings():
@@ -295,7 +300,8 @@ with virtual_gpus(2):
         second.parameter * second.attribute
 
 # %% [markdown]
-# Only parameters and buffers are copied. A plain attribute is shared, and stays where it was. So the
+# Only parameters and **buffers** are copied. A buffer is a tensor that belongs to the module, and
+# moves with it, but is not trained. A plain attribute is shared, and stays where it was. So the
 # first replica works, and the error comes "in replica 1 on device 1".
 #
 # A tensor that `forward` creates needs the replica's device too. A common way to ask a module for its
@@ -316,9 +322,9 @@ with virtual_gpus(2):
 #
 # ### Exercise: a module that runs anywhere
 #
-# `Positions` adds a wave to a batch of sequences, of shape `[rows, steps, width]`. It works on one GPU.
-# Repair it, so that it gives the same values under `DataParallel`, and also on the CPU. `frequencies`
-# must not be trained.
+# `Positions` adds a wave to a batch of sequences, of shape `[rows, steps, width]`. It works on one
+# GPU. Repair it, so that it gives the same values under `DataParallel` after `.cuda()`, and also
+# when it is left on the CPU. `gain` must be trained, and `frequencies` must not.
 
 
 # %% starter="dp-devices"
@@ -418,8 +424,9 @@ check("dp-inputs", calibrated)
 # %% [markdown]
 # ## 6. What the gather does to results
 #
-# The gather also looks inside tuples, lists and dicts, but it is less forgiving. Of these four results,
-# one comes back right, two raise, and one comes back as nonsense. Decide which.
+# The gather also looks inside tuples, lists and dicts, but it is less forgiving. Below, `forward`
+# returns a dict, a string, a number and a CPU tensor. One comes back right, two raise, and one
+# comes back as nonsense. Decide which.
 
 # %%
 with virtual_gpus(2):
@@ -628,9 +635,10 @@ with virtual_gpus(2):
 #
 # ### Exercise: a checkpoint from anywhere
 #
-# Other people's files come in both kinds. Repair `restore`, so that it loads `state` into a bare `model`,
-# whether or not it was saved from a `DataParallel`. A layer's own name may end in `module`. It must
-# leave `state` as it is, and still raise if the checkpoint lacks a weight or has one too many.
+# Other people's files come in both kinds. Repair `restore`, so that it loads `state` into a bare
+# `model`, whether or not it was saved from a `DataParallel`. A layer may have a name such as
+# `gate_module`. The function must leave `state` as it is, and still raise if the checkpoint lacks a
+# weight or has one too many.
 
 
 # %% starter="dp-checkpoint"

@@ -20,7 +20,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from gradclinic import check, device, diagnose, draw, expect_error, hint, progress, run_ranks  # noqa: F401
+from gradclinic import check, device, diagnose, draw, expect_error, hint, progress, run_ranks
 from gradclinic.pictures.lanes import lanes
 from gradclinic.pictures.plots import curves
 
@@ -66,9 +66,10 @@ def gap(one, other):
 # %% [markdown]
 # ## The case
 #
-# A segmentation network returns `(logits, features)`. The logits go into the loss. The features
-# are kept for a search index, and `embed`, the layer that makes them, is not being trained. On its
-# own the network trains well. Then it is wrapped in `DistributedDataParallel`, or DDP.
+# A segmentation network returns `(logits, features)`. A `trunk` reads the image, and feeds two
+# layers. `head` makes the logits, which go into the loss. `embed` makes the features, which are
+# only kept for a search index, so it is not being trained. On its own the network trains well. Then
+# it is wrapped in `DistributedDataParallel`, or DDP.
 #
 # `run_ranks(fn)` calls `fn(rank, world_size)` in two real processes, and returns their results. Each
 # process is a **rank**, and their number is the **world size**. It needs no GPU. The first call
@@ -92,7 +93,8 @@ with expect_error("Expected to have finished reduction"):
     run_ranks(case)
 
 # %% [markdown]
-# The error points at a forward pass that is fine, and the features are already detached.
+# The error points at a forward pass that is fine. And the features are already **detached**:
+# `detach()` gives a tensor's values, with no way back for a gradient.
 #
 # By the end of this lesson you will be able to:
 #
@@ -100,7 +102,8 @@ with expect_error("Expected to have finished reduction"):
 # - choose among five remedies, knowing the price of each;
 # - spot ranks that drift apart, or wait for ever, with no error at all.
 #
-# It takes about an hour. If a check stops you, run `hint("the-exercise-id")` in a new cell.
+# It takes about an hour, without the two sections that go deeper. If a check stops you, run
+# `hint("the-exercise-id")` in a new cell.
 
 # %% [markdown]
 # ## 1. Every rank takes the same step
@@ -219,8 +222,8 @@ lanes(
 #
 # Write what DDP does, without buckets. Every rank calls `average_gradients(net)` after its backward
 # pass, on a network that is not wrapped. Afterwards each trainable parameter's `.grad` must be the
-# mean over the ranks; `dist.get_world_size()` counts them. On some ranks a `.grad` may be None: count
-# that as zeros. Leave frozen parameters alone.
+# mean over the ranks; `dist.get_world_size()` counts them. On some ranks a `.grad` may be None:
+# count that as zeros. Leave alone the **frozen** parameters, whose `requires_grad` is False.
 
 
 # %% starter="ddp-average"
@@ -245,7 +248,9 @@ check("ddp-average", average_gradients)
 # %% [markdown]
 # ## 3. A gradient that never comes
 #
-# Backward visits only what the loss was computed from. Which of our network's parameters is that?
+# During the forward pass, autograd records each operation as a **node** of a **graph**. Backward
+# starts at the loss, and visits only what the loss was computed from. Which of our network's
+# parameters will it reach?
 
 # %%
 net = new_net()
@@ -279,8 +284,9 @@ for name in ("trunk", "head", "embed"):
     print(f"{name:6} differs between the ranks by {gap(*map(weights, layers)):.4f}")
 
 # %% [markdown]
-# No error, and the ranks are already apart, in the layers that **were** used. Nothing was averaged,
-# so each rank stepped along its own gradient.
+# No error, and the ranks are already apart, in the layers that **were** used. They share this small
+# network's one bucket with `embed`, so nothing was averaged, and each rank stepped along its own
+# gradient.
 #
 # Why not raise at once? A hook reports only an arrival, and another backward pass could still bring
 # the missing gradients. Only when the next forward pass begins does DDP know that the step is over.
@@ -306,9 +312,9 @@ finally:
     del os.environ["TORCH_DISTRIBUTED_DEBUG"]
 
 # %% [markdown]
-# You need no ranks at all if you can read the graph. Each node lists the nodes behind it in
-# `next_functions`, with None for an input that needs no gradient. A parameter's node holds the
-# parameter in `variable`.
+# You need no ranks at all if you can read the graph. A result's `grad_fn` is the node that made it.
+# Each node lists the nodes behind it in `next_functions`, as the first item of a pair, with None
+# for an input that needs no gradient. A parameter's node holds the parameter in `variable`.
 
 # %%
 layer = nn.Linear(2, 1).to(DEVICE)
@@ -320,6 +326,9 @@ for node, _ in output.grad_fn.next_functions:
     )
 
 # %% [markdown]
+# These are the bias, the input and a transpose, with the weight one node further back. In a real
+# network many paths lead to one node, so a walk should remember where it has been.
+#
 # ### Exercise: list the unused parameters
 #
 # Return the names, as in `net.named_parameters()`, of the parameters that DDP would wait for in vain:
@@ -387,8 +396,8 @@ check("ddp-which-loss", raises)
 # | `static_graph=True` | DDP notes which gradients arrive in the first step, and expects the same ever after |
 # | add `0 * features.sum()` to the loss | a gradient of zero arrives |
 #
-# The cell trains with each, using AdamW. Two of its six rows will fail. Which? And which remedy will
-# change `embed`, though nothing trains it?
+# The cell trains with each, using AdamW, and also tries freezing **after** the wrap. Two of these
+# six runs will fail. Which? And which remedy will change `embed`, though nothing trains it?
 
 
 # %%
@@ -454,7 +463,8 @@ curves(
 # - **Removing** the branch and **freezing before** the wrap cost nothing, and send the least. Prefer
 #   them when you know which parameters are unused. Freezing after the wrap is too late for the list.
 # - **`find_unused_parameters`** still sends the unused places, and adds a walk and one more
-#   all-reduce to each step; see whether your times show it. Its warning misleads here. The walk starts
+#   all-reduce to each step, though on a network this small noise can hide that in the times.
+#   Its warning misleads here. The walk starts
 #   from all that forward returned, so it finds `embed` behind the features. The flag is needed all
 #   the same: it also makes backward visit the outputs that the loss left out.
 # - **`static_graph`** saves the walk, but here it only moves the error to the third pass. It works
@@ -589,7 +599,8 @@ draw(
 )
 
 # %% [markdown]
-# So the trunk gets a gradient from each of two backward passes. Under DDP, will both be averaged?
+# So the trunk gets a gradient from each of two backward passes. The first has `retain_graph=True`,
+# which keeps the graph for the second. Under DDP, will both be averaged?
 
 
 # %%

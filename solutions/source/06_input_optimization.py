@@ -15,7 +15,7 @@ import torch
 from matplotlib.cbook import get_sample_data
 from torch import nn
 
-from gradclinic import check, device, draw, expect_error, hint, progress  # noqa: F401
+from gradclinic import check, device, draw, expect_error, hint, progress
 from gradclinic.pictures.images import side_by_side
 from gradclinic.pictures.landscape import landscape
 from gradclinic.pictures.plots import curves
@@ -78,7 +78,8 @@ GUESSES = [[0.35, -0.5], [-0.55, 0.15], [-0.7, -0.45]]
 # ## The case
 #
 # Matplotlib ships a survey of real ground, about 30 km each way, around the Jacksboro fault in
-# Tennessee. A small network $f$ has been fitted to it: give it a place, and it gives the height.
+# Tennessee. A small network $f$ has been fitted to it: give it a place, and it gives the height in
+# kilometres. A place is a pair (east, north), and the map runs from -1 to 1 in both.
 
 # %%
 terrain = trained_terrain()
@@ -117,13 +118,15 @@ with expect_error("can't optimize a non-leaf Tensor"):
 # - choose a method, and judge what a search has found.
 #
 # The same loop makes adversarial examples, inverts generators and tunes designs against a learned
-# simulator. The core takes about an hour. If a check stops you, run `hint("the-exercise-id")` in a
-# new cell.
+# simulator. The lesson takes about an hour, without the two sections that go deeper. If a check
+# stops you, run `hint("the-exercise-id")` in a new cell.
 
 # %% [markdown]
 # ## 1. Three ways to say "do not train"
 #
-# They sound alike, and each acts on something else.
+# During a forward pass, autograd **records** each operation on a tensor that requires grad. That
+# record is the **graph**, and `backward()` follows it in reverse. Three switches sound as if they
+# turned this off, and each acts on something else.
 #
 # | switch | acts on | says |
 # |---|---|---|
@@ -154,7 +157,8 @@ draw(
 # be recorded. `no_grad` removes that road. `requires_grad_(False)` removes only the side roads to the
 # weights.
 #
-# So the weights are frozen, and no optimiser holds them. Can a search still change the network?
+# So the weights are **frozen**, and no optimiser holds them. `search`, from the first cell, moves a
+# few points towards a target height with Adam. Can it still change the network?
 
 # %%
 terrain = trained_terrain().requires_grad_(False)
@@ -176,7 +180,8 @@ landscape(
 # involved. Our three points have replaced what it knew of the whole map.
 #
 # In training mode BatchNorm also normalises by the batch in hand, and Dropout drops at random, so
-# the search was not even looking at $f$. `eval()` ends all three. A search needs both switches.
+# the search was not even looking at $f$. `eval()` ends all of this. A search needs both
+# `requires_grad_(False)` and `eval()`.
 
 # %%
 terrain = trained_terrain().requires_grad_(False).eval()
@@ -292,8 +297,22 @@ torch.optim.SGD([x], lr=1.0).step()
 print(start)
 
 # %% [markdown]
-# `x` was `start` itself, and optimisers write in place. A second search "from the same start" would
-# begin where the first one ended.
+# `x` was `start` itself, and optimisers write **in place**: into the tensor that they were given,
+# as methods that end in an underscore do. A second search "from the same start" would begin where
+# the first one ended.
+#
+# A tensor can share two things with its source: history and memory. Which does `detach()` shed, and
+# which does `clone()`?
+
+# %%
+source = torch.ones(2, requires_grad=True) * 2
+
+for name, tensor in ("detach()", source.detach()), ("clone()", source.clone()):
+    shared = tensor.data_ptr() == source.data_ptr()
+    print(f"{name:9} has a history: {not tensor.is_leaf!s:6} shares the memory: {shared}")
+
+# %% [markdown]
+# Each sheds one, and keeps the other.
 #
 # ### Exercise: a variable of your own
 #
@@ -351,8 +370,9 @@ height = terrain(x)
 print(f"height found: {height.item():.3f}, size of the gradient: {x.grad.norm():.0e}")
 
 # %% [markdown]
-# The search has converged, on a summit. A vanishing gradient says that no small move helps. It does
-# not say that the equation is solved, so always look at the **residual**, $f(x) - c$.
+# The search has converged, on a summit. A gradient of zero says that no small move helps. It does
+# not say that the equation is solved, so always look at the **residual**: $f(x) - c$, where $c$ is
+# the target.
 #
 # A batch of starts is the cheap defence against bad ones, as long as its rows do not affect each
 # other. Does the first row's gradient depend on its company?
@@ -361,7 +381,7 @@ print(f"height found: {height.item():.3f}, size of the gradient: {x.grad.norm():
 for rows in (1, 5, 25):
     x = torch.tensor(grid[:rows], device=DEVICE, requires_grad=True)
     nn.functional.mse_loss(terrain(x), torch.full((rows, 1), 0.7, device=DEVICE)).backward()
-    print(f"{rows:2} rows: the first row's gradient has size {x.grad[0].norm():.5f}")
+    print(f"a batch of {rows:2}: the first row's gradient has size {x.grad[0].norm():.5f}")
 
 # %% [markdown]
 # In training, all rows pull on the same weights, so an average makes sense. Here each row has
@@ -371,8 +391,9 @@ for rows in (1, 5, 25):
 # ### Exercise: many searches in one batch
 #
 # Row `i` of `x` is looking for the height `targets[i]`. The model is frozen, and returns the shape
-# `[n, 1]`; `targets` has the shape `[n]`. Repair `batch_loss`, so that each row gets the gradient of
-# its own squared residual, exactly as if it searched alone.
+# `[n, 1]`; `targets` has the shape `[n]`. Repair `batch_loss`. It returns one number, whose
+# backward pass must give each row the gradient of its own squared residual, exactly as if it
+# searched alone.
 
 
 # %% starter="input-batch"
@@ -400,6 +421,8 @@ check("input-batch", batch_loss)
 #   leave the bounds, such as `tanh`.
 #
 # `clamp` cannot leave the bounds either. Would `x = z.clamp(-1, 1)` make a good reparameterisation?
+# The cell gets the slopes from `torch.autograd.grad(y, z)`, which returns a tuple of gradients, and
+# touches no `.grad`.
 
 # %%
 z = torch.linspace(-3, 3, 240, device=DEVICE, requires_grad=True)
@@ -459,9 +482,11 @@ check("input-projection", search_projected)
 # ### Exercise: reparameterisation
 #
 # `search_squashed` runs plain gradient descent on `z`, where
-# $x = \text{low} + (\text{high} - \text{low}) \cdot \sigma(z)$. It raises nothing, and finds nothing.
-# Repair it. The search must begin at `x = start`, which is strictly inside the bounds, and return
-# the `x` that belongs to `z` after the last step. The sigmoid's inverse is `torch.logit`.
+# $x = \text{low} + (\text{high} - \text{low}) \cdot \sigma(z)$.
+# A backward pass frees its graph, so the second step used to raise,
+# until someone added `retain_graph=True`. Now it raises nothing, and finds nothing. Repair it. The
+# search must begin at `x = start`, which is strictly inside the bounds, and return the `x` that
+# belongs to `z` after the last step. The sigmoid's inverse is `torch.logit`.
 
 
 # %% starter="input-squash"
@@ -884,7 +909,8 @@ for (east, north), height in zip(found.clamp(-1, 1).tolist(), believed, strict=T
     print(f"({east:5.2f}, {north:5.2f})  network {height:.3f}, survey {heights[row, column]:.3f}")
 
 # %% [markdown]
-# A search solves the model, not the world.
+# The residuals are zero, and the real ground is off by about 100 m. A search solves the model, not
+# the world.
 #
 # ### In your own words
 #

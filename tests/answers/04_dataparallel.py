@@ -506,6 +506,41 @@ def backward_pass(layer, x, y):
     return prediction, loss
 
 
+# %% wrong="dp-case" says="a loss for each replica"
+class WithLoss(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, y):
+        prediction = self.layer(x)
+        return prediction, (prediction - y).square().mean()
+
+
+def backward_pass(layer, x, y):
+    prediction, losses = nn.DataParallel(WithLoss(layer))(x, y)
+    losses.mean().backward()
+    return prediction, losses
+
+
+# %% wrong="dp-case" says="summed, not averaged"
+class WithLoss(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, y):
+        prediction = self.layer(x)
+        return prediction, (prediction - y).square().sum()
+
+
+def backward_pass(layer, x, y):
+    prediction, losses = nn.DataParallel(WithLoss(layer))(x, y)
+    loss = losses.sum() / len(x)
+    loss.backward()
+    return prediction, loss
+
+
 # %% wrong="dp-case" says="a mean of means"
 class WithLoss(nn.Module):
     def __init__(self, layer):
@@ -591,7 +626,25 @@ class WithLoss(nn.Module):
 
 def backward_pass(layer, x, y):
     prediction, losses = nn.DataParallel(WithLoss(layer))(x, y)
-    loss = losses.sum() / len(y)
+    loss = losses.sum()
+    loss.backward()
+    return prediction, loss
+
+
+# %% wrong="dp-case" says="only the first replica"
+class WithLoss(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, y):
+        prediction = self.layer(x)
+        return prediction, (prediction - y).square().mean().unsqueeze(0)
+
+
+def backward_pass(layer, x, y):
+    prediction, losses = nn.DataParallel(WithLoss(layer))(x, y)
+    loss = losses[0]
     loss.backward()
     return prediction, loss
 

@@ -18,6 +18,13 @@ def average_gradients(net):
         p.grad = mean.view_as(p)
 
 
+# %% wrong="ddp-average" says="leaves the sum in the tensor that it is given"
+def average_gradients(net):
+    for p in net.parameters():
+        if p.requires_grad:
+            p.grad = dist.all_reduce(p.grad) / dist.get_world_size()
+
+
 # %% wrong="ddp-average" says="the ranks do not make the same all-reduces"
 def average_gradients(net):
     for p in net.parameters():
@@ -67,6 +74,17 @@ def unused_parameters(loss, net):
     return {n for n, p in net.named_parameters() if p.requires_grad and id(p) not in reached}
 
 
+# %% wrong="ddp-unused" says="compared by their values"
+def unused_parameters(loss, net):
+    def behind(node):
+        if hasattr(node, "variable"):
+            return [node.variable]
+        return [p for each, _ in node.next_functions if each for p in behind(each)]
+
+    reached = behind(loss.grad_fn)
+    return [name for name, p in net.named_parameters() if p.requires_grad and p not in reached]
+
+
 # %% wrong="ddp-unused" says="backward is run"
 def unused_parameters(loss, net):
     loss.backward(retain_graph=True)
@@ -112,6 +130,13 @@ def wrap(net, frozen):
     for name, parameter in net.named_parameters():
         parameter.requires_grad = name.split(".")[0] not in frozen
     return nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
+
+
+# %% wrong="ddp-freeze" says="an attribute that nothing reads"
+def wrap(net, frozen):
+    for name in frozen:
+        net.get_submodule(name).requires_grad = False
+    return DDP(net)
 
 
 # %% wrong="ddp-freeze" says="DDP is told to look for unused parameters"

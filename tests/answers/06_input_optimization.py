@@ -294,6 +294,17 @@ def make_closure(model, x, target):
     return closure
 
 
+# %% wrong="input-closure" says="no gradient to clear yet"
+def make_closure(model, x, target):
+    def closure():
+        x.grad.zero_()
+        loss = (model(x) - target).square().sum()
+        loss.backward()
+        return loss
+
+    return closure
+
+
 # %% wrong="input-closure" says="gradients pile up"
 def make_closure(model, x, target):
     def closure():

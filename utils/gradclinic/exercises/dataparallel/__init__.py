@@ -38,7 +38,7 @@ def chunks(answer: Any) -> str:
 
     questions = {
         "10 rows, 4 GPUs": ((10,), 4, "The chunks are not balanced: only the last is short."),
-        "9 rows, 4 GPUs": ((9,), 4, "Round the chunk's size up. Is a row left for every GPU?"),
+        "9 rows, 4 GPUs": ((9,), 4, "Round the size up. A GPU with no row is not listed."),
         "2 rows, 3 GPUs": ((2,), 3, "List only the replicas that run. None gets an empty chunk."),
         "shape [2, 8, 16], 2 GPUs": ((2, 8, 16), 2, "The scatter cannot know where the batch is."),
     }
@@ -128,7 +128,11 @@ def row_weights(answer: Any) -> str:
     ],
 )
 def devices(answer: Any) -> str:
-    tied = ("it does not run on the CPU", "Name no device in the module: follow the input's.")
+    tied = (
+        "it does not run on the CPU",
+        "The module and its input were left on the CPU, and a tensor of yours went to a GPU. Name "
+        "no device in the module, not even with `.cuda()`: the caller moves it.",
+    )
     for gpus, shape in ((2, (4, 5, 3)), (3, (5, 2, 6)), (0, (2, 3, 4))):
         width = shape[-1]
         x, gain = torch.randn(shape, requires_grad=True), torch.ones(width, requires_grad=True)
@@ -313,7 +317,7 @@ def penalty(answer: Any) -> str:
         with probes.machine(gpus):
             mine = probes.on_gpu(theirs)
             calls = probes.watch(mine["encoder"])
-            loss = expect.tensor(answer(*mine.values()), "the loss", shape=())
+            loss = probes.one_loss(answer(*mine.values()), gpus)
             probes.require_shared(calls, rows, range(gpus))
             wanted, means = error + cost.mean(), probes.mean_of_means(cost, gpus)
             suspects = {
@@ -407,10 +411,13 @@ def case(answer: Any) -> str:
             probes.require_shared(calls, rows, range(gpus))
             expect.close(prediction, layer(x), "the prediction")
             means, at = probes.mean_of_means(errors, gpus), f"{rows} rows on {gpus} GPU(s)"
-            loss = expect.tensor(loss, "the loss", shape=())
-            probes.require_loss(
-                loss, errors.mean(), {probes.UNEVEN: means, probes.SUMMED: gpus * means}, at
-            )
+            suspects = {
+                probes.UNEVEN: means,
+                probes.SUMMED: gpus * means,
+                probes.FIRST: errors.chunk(gpus)[0].mean(),
+                probes.BY_ROWS: errors.sum() / rows,
+            }
+            probes.require_loss(probes.one_loss(loss, gpus), errors.mean(), suspects, at)
             errors.mean().backward()
             why = f"With {at}, the loss is right. Run backward once, on that loss, with its graph."
             expect.same_gradients(mine, theirs, why)

@@ -120,16 +120,30 @@ def node_names(result: Tensor) -> set[str]:
     return {node.name() for node in seen}
 
 
-LOST, UNEVEN, SUMMED = (
+LOST, UNEVEN, SUMMED, FIRST, BY_ROWS = (
     "the penalty is missing from the loss",
     "it is a mean of means",
     "the replicas' means are added up",
+    "only the first replica's loss counts",
+    "the outputs of a row are summed, not averaged",
 )
 _WHY = {
     LOST: "It was assigned to a replica, and the original module never saw it.",
     UNEVEN: "Each replica gets the same weight, so the rows of a short chunk count for more.",
     SUMMED: "The loss and its gradient then grow with the number of GPUs.",
+    FIRST: "The rows on the other GPUs then teach the model nothing.",
+    BY_ROWS: "The sum is divided by the rows alone, and a row can have several outputs.",
 }
+
+
+def one_loss(loss: Any, gpus: int) -> Tensor:
+    if gpus > 1 and expect.tensor(loss, "the loss").shape == (gpus,):
+        raise Miss(
+            "there is a loss for each replica",
+            f"With {gpus} GPUs it has the shape [{gpus}], because the gather joined the replicas' "
+            "values. Combine them into one number.",
+        )
+    return expect.tensor(loss, "the loss", shape=())
 
 
 def mean_of_means(values: Tensor, gpus: int) -> Tensor:

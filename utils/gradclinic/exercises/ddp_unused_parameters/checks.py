@@ -102,7 +102,11 @@ def average(answer: Any) -> str:
             "Here some ranks had no gradient for some parameters. All-reduces are paired by their "
             "order, so a rank that skips one leaves the others waiting, or meets the wrong tensor."
         )
-        for rank, net in enumerate(on_ranks(averaged, len(depths), hang=skipped)):
+        none = (
+            "Two things here can be None: a `.grad` that backward did not reach, and the result of "
+            "`dist.all_reduce`, which leaves the sum in the tensor that it is given."
+        )
+        for rank, net in enumerate(on_ranks(averaged, len(depths), hang=skipped, none=none)):
             expect.unchanged({"net": net}, expect.snapshot({"net": start}), "Only `.grad` may.")
             if net[1].bias.grad is not None:
                 raise Miss(
@@ -164,7 +168,13 @@ def _without_backward(answer: Any, loss: Tensor, net: nn.Module) -> set[str]:
             "graph that training needs. Read the graph without running it.",
         )
 
-    with loss.register_hook(refuse):
+    compared = expect.naming(
+        "Boolean value of Tensor|size of tensor a",
+        "parameters are compared by their values",
+        "`==`, and `in` on a list, compare tensors element by element. To ask whether it is the "
+        "same tensor, use `is`, or keep the tensors in a set.",
+    )
+    with loss.register_hook(refuse), compared:
         result = answer(loss, net)
     if result is None:
         raise Miss("the result is None", "Expected a list of names. Is a `return` missing?")
@@ -264,6 +274,12 @@ def freeze(answer: Any) -> str:
                     "That can end the error, but a layer that DDP has listed keeps its place in a "
                     "bucket and is sent at every step. You know which they are: tell DDP in time."
                 )
+            for layer in map(nets[-1].get_submodule, frozen):
+                if hasattr(layer, "requires_grad") and next(layer.parameters()).requires_grad:
+                    return "the layers are not frozen", (
+                        "Assigning to a module's `requires_grad` makes an attribute that nothing "
+                        "reads. The method `requires_grad_(False)` reaches its parameters."
+                    )
             optimiser = sgd(nets[-1])
             for batch in data[rank]:
                 optimiser.zero_grad()

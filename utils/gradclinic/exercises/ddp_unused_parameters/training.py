@@ -79,7 +79,12 @@ def train_alone(
 
 
 def on_ranks(
-    fn: Callable[[int, int], Result], world_size: int = 2, *, unfinished: str = "", hang: str = ""
+    fn: Callable[[int, int], Result],
+    world_size: int = 2,
+    *,
+    unfinished: str = "",
+    hang: str = "",
+    none: str = "",
 ) -> list[Result]:
     """`run_ranks`, with each failure as a miss. The keywords say what it means in this exercise."""
     try:
@@ -106,7 +111,10 @@ def on_ranks(
         elif "SIGABRT" in error.reason or (error.rank is None and isinstance(error, TimeoutError)):
             headline, why = "the ranks do not make the same all-reduces", hang
         elif raised := re.match(r"[\w.]+(?=:|$)", error.reason):
-            headline, why = f"your code raised {raised[0]}", ""
+            headline, why = (
+                f"your code raised {raised[0]}",
+                none if "NoneType" in error.reason else "",
+            )
         else:
             headline, why = "a rank did not return", ""
         raise Miss(headline, f"{why}\n\n{said}".strip()) from None

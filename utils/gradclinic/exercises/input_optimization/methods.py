@@ -34,7 +34,16 @@ def closure(answer: Any) -> str:
         losses = []
         for _ in range(3):
             held = torch.zeros_like(x) if x.grad is None else x.grad.clone()
-            with lent(model, x=x), expect.sound_graph("Each call needs its own forward pass."):
+            with (
+                lent(model, x=x),
+                expect.sound_graph("Each call needs its own forward pass."),
+                expect.naming(
+                    "'NoneType' object has no attribute '(zero_|data|fill_)'",
+                    "there is no gradient to clear yet",
+                    "`x.grad` is None until the first backward pass. Clear it in a way that works "
+                    "then too.",
+                ),
+            ):
                 losses.append(expect.number(evaluate(), "the closure's result"))
             if len(losses) > 1 and losses[-1] == losses[-2]:
                 raise Miss(

@@ -98,8 +98,6 @@ def inputs_of(model: nn.Module) -> Iterator[list[Tensor]]:
 
 @contextmanager
 def needing_a_leaf() -> Iterator[None]:
-    why = (
-        "A conversion or a sum that comes after `requires_grad` is recorded. Its result is no leaf."
-    )
+    why = "A conversion or arithmetic after `requires_grad` is recorded, so its result is no leaf."
     with expect.naming("non-leaf", "the optimiser is given a non-leaf", why):
         yield
