@@ -76,3 +76,10 @@ def test_a_notebook_gets_the_picture_of_the_faulty_graph():
         torch.ones(2, requires_grad=True).exp().add_(1).sum().backward()
     tags, _ = tags_and_text(report.as_html(Result(diagnosis.findings)))
     assert tags.count("img") == 1
+
+
+def test_a_long_line_is_underlined_from_end_to_end(tmp_path):
+    code = "loss = " + " + ".join(["criterion(output, target)"] * 3)
+    (file := tmp_path / "train.py").write_text(code, encoding="utf-8")
+    finding = Finding("kind", Place(str(file), 1), "M", "W", "F", "A", "03")
+    assert f"| {'^' * len(code)} change" in report.as_text(Result([finding]))

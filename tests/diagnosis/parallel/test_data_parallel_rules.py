@@ -135,9 +135,24 @@ FAULTS = {
         net = nn.DataParallel(model)  #!
         net(sequences)
         """, ("(model)", "(model, dim=1)")),
+    "an argument with one row": ("dataparallel-drops-rows", "Only 4 of the 8 rows", """
+        class Net(Base):
+            def forward(self, x, scale):
+                return self.linear(x) * scale
+        nn.DataParallel(Net())(x, torch.ones(1, 2))  #!
+        """, ("ones(1, 2)", "ones(1, 2).expand(8, 2)")),
+    "a keyword with one row": ("dataparallel-drops-rows", "`kwargs['scale']` has just 1", """
+        class Net(Base):
+            def forward(self, x, scale):
+                return self.linear(x) * scale
+        nn.DataParallel(Net())(x=x, scale=torch.ones(1, 2))  #!
+        """, ("ones(1, 2)", "ones(8, 2)")),
 }  # fmt: skip
 
 HEALTHY = {
+    "a batch with fewer rows than there are GPUs": """
+        nn.DataParallel(nn.Bilinear(3, 3, 1))(x[:1], x[:1]).sum().backward()
+        """,
     "a final state that is ignored": """
         out, _ = nn.DataParallel(nn.GRU(3, 5, batch_first=True))(sequences)
         out.sum().backward()

@@ -82,7 +82,7 @@ def as_text(result: Result, *, failed: bool = False, coloured: bool = False) -> 
                     lines.append(paint(_BLUE, f"{'':{gutter}} :"))
                 previous = line.number
                 code = line.source.lstrip()
-                marks = ("^" if line.to_change else "-") * min(max(len(code), 1), 40)
+                marks = ("^" if line.to_change else "-") * max(len(code), 1)
                 under = paint(_RED if line.to_change else _BLUE, f"{marks} {_plain(line.role)}")
                 indent = " " * (len(line.source) - len(code))
                 lines.append(f"{paint(_BLUE, f'{line.number:{gutter}} |')} {line.source}")

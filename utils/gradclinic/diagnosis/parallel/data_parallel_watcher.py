@@ -12,10 +12,15 @@ from torch import nn
 
 from gradclinic.diagnosis.findings import Finding, Place
 from gradclinic.diagnosis.parallel import gathering, torch_internals
-from gradclinic.diagnosis.parallel.gathering import Gathering, History
+from gradclinic.diagnosis.parallel.gathering import Gathering, History, Shortfall
 from gradclinic.diagnosis.parallel.line_tracer import LineTracer
 from gradclinic.diagnosis.parallel.origins import Origins
-from gradclinic.diagnosis.parallel.rules import cannot_gather, gathered_wrongly, value_per_replica
+from gradclinic.diagnosis.parallel.rules import (
+    cannot_gather,
+    dropped_rows,
+    gathered_wrongly,
+    value_per_replica,
+)
 from gradclinic.diagnosis.parallel.values import parts
 from gradclinic.diagnosis.user_code import user_place
 from gradclinic.parallel.virtual.patches import Patches
@@ -29,6 +34,7 @@ class DataParallelWatcher:
         self._histories: dict[Place | None, History] = {}
         self._wrapped_at: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._blind_spots: dict[str, None] = {}
+        self._shortfalls: dict[Place, Shortfall] = {}
         self._call: Gathering | None = None
         self._origins: list[Origins] = []
 
@@ -47,7 +53,7 @@ class DataParallelWatcher:
     def findings(self, error: BaseException | None) -> list[Finding]:
         rules = cannot_gather, value_per_replica, gathered_wrongly
         histories = self._histories.values()
-        return [
+        return dropped_rows.find(self._shortfalls) + [
             found for history in histories for rule in rules for found in rule.find(history, error)
         ]
 
@@ -71,7 +77,11 @@ class DataParallelWatcher:
             if len(firsts) > 1 and firsts[0] is firsts[1]:  # inside an object that is not split
                 firsts = []
             chunks = tuple(first.shape[dim] for first in firsts if first is not None)
+            is_short = len(scattered[0]) < len(devices)
+            lost = gathering.shortfall((inputs, kwargs), scattered, dim) if is_short else None
         self._call = Gathering(user_place(), None, dim, chunks)
+        if lost and self._call.called_at:
+            self._shortfalls.setdefault(self._call.called_at, lost)
         return scattered
 
     def _replicate(self, original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """What DataParallel's replicas returned, as plain data."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -9,7 +10,7 @@ import torch
 from gradclinic.diagnosis.findings import Place
 from gradclinic.diagnosis.parallel import torch_internals
 from gradclinic.diagnosis.parallel.origins import Origins
-from gradclinic.diagnosis.parallel.values import tensor_print
+from gradclinic.diagnosis.parallel.values import parts, tensor_print
 
 
 @dataclass
@@ -44,6 +45,17 @@ class Gathering:
     """A line that gave a sequence module the split dimension as its time."""
 
 
+@dataclass(frozen=True)
+class Shortfall:
+    """A call whose replicas got, between them, only a part of one argument."""
+
+    argument: str
+    rows: int
+    rows_received: int
+    shortest: str
+    shortest_rows: int
+
+
 @dataclass
 class History:
     """All calls from one line."""
@@ -56,6 +68,23 @@ class History:
     """The paths of the outputs that a gradient came back to."""
     weighted_equally: dict[str, Place | None] = field(default_factory=dict)
     """Outputs whose values got equal gradients from uneven chunks, with the backward's line."""
+
+
+def shortfall(given: Sequence[Any], scattered: Sequence[Any], dim: int) -> Shortfall | None:
+    """`given` is a call's arguments and keywords, and `scattered` each replica's share of both."""
+
+    def rows(args: Any, kwargs: Any) -> Counter[str]:
+        found = [*parts(args, "args"), *parts(kwargs, "kwargs")]
+        tensors = ((path, t) for path, t in found if isinstance(t, torch.Tensor))
+        return Counter({path: t.shape[dim] for path, t in tensors if -t.dim() <= dim < t.dim()})
+
+    whole = rows(*given)
+    received = sum((rows(*share) for share in zip(*scattered, strict=False)), Counter[str]())
+    for path, size in whole.items():
+        if 0 < received[path] < size:
+            shortest = min(+whole, key=whole.__getitem__)
+            return Shortfall(path, size, received[path], shortest, whole[shortest])
+    return None
 
 
 def columns(values: Sequence[Any], path: str = "") -> Iterator[tuple[str, Sequence[Any]]]:
