@@ -152,3 +152,8 @@ def test_every_lesson_is_known_by_content_and_gives_up_its_answers(lesson, edit,
         for ours, theirs in zip(wanted, sources(row, role), strict=True):
             assert ours.partition("\n")[2] in theirs
     assert edit is answered_below or sources(row, "helper") == []
+
+
+def test_zero_bytes_after_a_whole_notebook_are_not_taken_for_a_cut(tmp_path):
+    row = read_one(tmp_path, bytes(Notebook()) + bytes(3000))
+    assert (row.status, row.notes) == ("repaired", ("the file was padded with zero bytes",))

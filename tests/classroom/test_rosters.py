@@ -5,7 +5,7 @@ import io
 import openpyxl
 import pytest
 
-from classroom.uploads import FILE, Notebook, read_class, write
+from classroom.uploads import FILE, Notebook, read_class, write, zipped
 from gradclinic.commands import WrongCall
 from gradclinic_grader.sheets.reading import read_sheet
 from gradclinic_grader.sheets.roster import read_roster
@@ -142,3 +142,11 @@ def test_a_latecomers_folder_takes_the_row_that_was_missing(tmp_path):
 def test_a_roster_that_cannot_be_used_is_refused_with_the_cause(content, says, tmp_path):
     with pytest.raises(WrongCall, match=says):
         read_roster(read_sheet(roster(tmp_path, content)))
+
+
+def test_logins_that_differ_only_in_case_each_find_their_own_row(tmp_path):
+    uploads = write(
+        tmp_path, {"class.zip": zipped({f"{n}/{FILE}": Notebook() for n in ("Ann", "ann")})}
+    )
+    rows = read_class(uploads / "class.zip", roster(tmp_path, b"student\nAnn\nann\n"))
+    assert [row.status for row in rows.values()] == ["graded", "graded"]

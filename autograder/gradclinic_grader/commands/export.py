@@ -101,7 +101,8 @@ def _template(args: argparse.Namespace, results: list["Result"]) -> "Roster | No
 def _of_one_assignment(results: list["Result"], roster: "Roster") -> list["Result"]:
     """A worksheet has one grade a student. Its participant numbers tell which lesson it is for."""
     numbers = {person.lms_id for person in roster.people}
-    lessons = {r.lesson for r in results if r.lms == "moodle" and r.lms_id in numbers and r.file}
+    scored = [result for result in results if result.total is not None]
+    lessons = {r.lesson for r in scored if r.lms == "moodle" and r.lms_id in numbers}
     lessons = lessons or {result.lesson for result in results}
     if len(lessons) > 1:
         raise WrongCall(

@@ -69,6 +69,7 @@ _KEYS: list[tuple[Callable[[Student], Iterable[Hashable]], Callable[[Person], It
 _KEYS = [
     (lambda s: [(s.lms, s.lms_id)], lambda p: [(p.lms, p.lms_id)] if p.lms else []),
     (lambda s: [(s.email or s.student).casefold()], lambda p: [p.email.casefold()]),
+    (lambda s: [] if s.lms else [s.name or s.student], lambda p: p.ids),  # Ann is not ann
     (_own_ids, lambda p: map(_id, p.ids)),
     (lambda s: [s.student.casefold()], lambda p: [*map(_id, p.ids), p.name.casefold()]),
     (lambda s: [s.student.casefold()], lambda p: [p.email.casefold().partition("@")[0]]),

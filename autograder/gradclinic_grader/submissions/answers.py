@@ -1,5 +1,6 @@
 """Find a student's answer to one exercise, wherever in the notebook they put it."""
 
+import re
 from dataclasses import dataclass, field
 
 from gradclinic_grader.submissions.matching import Piece
@@ -94,6 +95,7 @@ def _chosen(
         and not (
             chosen.slot is exercise.answer is not other.slot and other.position < chosen.position
         )
+        and not _only_reuses_the_name(other, chosen, defined)
     ]
     if rivals:
         answer.doubts.append(
@@ -104,6 +106,17 @@ def _chosen(
     elif chosen.was_text:
         answer.repairs.append("the answer cell had been turned into text")
     return answer
+
+
+def _only_reuses_the_name(other: Piece, chosen: Piece, names: frozenset[str]) -> bool:
+    """`residual = y - x`, in a later cell, is no rival to the function `residual`."""
+    if not any(s.is_definition for s in chosen.code.statements if s.binds & names):
+        return False
+    return other.slot is not chosen.slot and not any(
+        s.is_definition or re.match(r"\w+ = (lambda\b|(?!\d|None$)\w+$)", s.meaning)
+        for s in other.code.statements
+        if s.binds & names
+    )
 
 
 def _version(piece: Piece, names: frozenset[str]) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from gradclinic_grader.submissions import companions
 from gradclinic_grader.submissions.choosing import Failure, Survey, choose, read, shown, survey
 from gradclinic_grader.submissions.download import CHECKPOINTS, Download
 from gradclinic_grader.submissions.limits import Unreadable
+from gradclinic_grader.submissions.moodle import download_of, join_assignments
 from gradclinic_grader.submissions.normalising import normalise
 from gradclinic_grader.submissions.outline import Outline
 from gradclinic_grader.submissions.owners import Owners, Upload
@@ -45,11 +46,16 @@ def open_submissions(
         raise WrongCall(f"{path} {error}") from error
     with closing(download):
         owners = Owners(download, list(course.lessons))
-        students = enrol(owners.found, listed, known)
+        outlines = {name: Outline(lesson) for name, lesson in course.lessons.items()}
+        people = join_assignments(
+            owners.found,
+            lambda owner: set(survey(download, owner.uploads, list(outlines.values())).versions),
+        )
+        students = enrol(people, listed, known)
         if not students:
             advice = "It should hold a folder for each student, or be an LMS's download."
             raise WrongCall(" ".join([f"{path} holds no submission.", advice, *owners.warnings]))
-        batch = Batch(download, students, course, named)
+        batch = Batch(download, students, outlines, named)
         if not batch.lessons:
             raise WrongCall(f"{path} holds no notebook of this course: name one with --lesson")
         batch.warnings += download.warnings + owners.warnings
@@ -64,20 +70,28 @@ class Batch:
     """
 
     def __init__(
-        self, download: Download, students: list[Student], course: Course, named: list[Lesson]
+        self,
+        download: Download,
+        students: list[Student],
+        outlines: dict[str, Outline],
+        named: list[Lesson],
     ) -> None:
         self._download = download
-        self._outlines = {name: Outline(lesson) for name, lesson in course.lessons.items()}
-        outlines = list(self._outlines.values())
-        self._surveys = [(each, survey(download, each.uploads, outlines)) for each in students]
-        found = {name for _, each in self._surveys for name in each.versions}
+        self._outlines = outlines
+        ours = list(outlines.values())
+        self._surveys = [(each, survey(download, each.uploads, ours)) for each in students]
+        self._downloads: dict[tuple[str, ...], set[str]] = {}  # each one's lessons
+        for _, each in self._surveys:
+            for name, versions in each.versions.items():
+                self._downloads.setdefault(download_of(versions[0].upload), set()).add(name)
+        found = {name for _, each in self._surveys for name in each.lessons_meant()}
         found |= {
             self._lesson_by_name(failure.upload)
             for _, each in self._surveys
             for failure in each.failures
         }
         #: The lessons named, or else those that anyone handed in.
-        self.lessons = named or [each for each in course.lessons.values() if each.name in found]
+        self.lessons = named or [each.lesson for each in ours if each.lesson.name in found]
         #: What the teacher should know that belongs to no row, such as a file with no owner.
         self.warnings: list[str] = []
 
@@ -162,6 +176,7 @@ class Batch:
         ]
         rest = [u for u in student.uploads if u.file.kind in ("other", "script")]
         rest = [upload for upload in rest if upload.parts[-1] != "timestamp.txt"]
+        rest = [u for u in rest if not u.lms_id or self._may_be(u, row.lesson)]
         if others or found.failures:
             rest = [upload for upload in rest if self._lesson_by_name(upload) == row.lesson]
         reasons += [(u, f"{shown(u)} {u.file.problem or 'is not a notebook'}") for u in rest]
@@ -178,11 +193,18 @@ class Batch:
 
     def _from(self, upload: Upload, row: Submission, student: Student) -> Submission:
         when = companions.time_handed_in(self._download, upload, student.uploads)
-        return replace(row, file=upload.file.path, late=upload.late, submitted_at=when)
+        id = upload.lms_id or row.lms_id
+        return replace(row, file=upload.file.path, late=upload.late, submitted_at=when, lms_id=id)
 
     def _failures(self, found: Survey, lesson: str) -> list[Failure]:
         """The files that could not be read, and may have been this lesson."""
-        return [f for f in found.failures if self._lesson_by_name(f.upload) in (lesson, "")]
+        return [f for f in found.failures if self._may_be(f.upload, lesson)]
+
+    def _may_be(self, upload: Upload, lesson: str) -> bool:
+        if named := self._lesson_by_name(upload):
+            return named == lesson
+        beside = self._downloads.get(download_of(upload), {lesson})
+        return len(self._downloads) < 2 or lesson in beside
 
     def _lesson_by_name(self, upload: Upload) -> str:
         """For a file whose content says nothing: the lesson that its name or folder speaks of."""

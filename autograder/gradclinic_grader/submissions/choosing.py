@@ -48,6 +48,16 @@ class Survey:
     versions: dict[str, list[Version]] = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)
 
+    def lessons_meant(self) -> set[str]:
+        """Whoever zips their whole folder hands in the lessons they worked on, not all the rest."""
+        worked_on = {
+            name
+            for name, versions in self.versions.items()
+            if any(version.attempts and not version.is_ours for version in versions)
+        }
+        is_whole_folder = worked_on and len(self.versions) - len(worked_on) >= 3
+        return worked_on if is_whole_folder else set(self.versions)
+
 
 @dataclass
 class Choice:

@@ -83,8 +83,8 @@ def normalise(file: NotebookFile, outline: Outline) -> Work:
     work = Work(outline, answers, written, helpers, demos, list(file.repairs), list(file.doubts))
     if bring_forward(helpers, {id: answer.source for id, answer in answers.items()}, outline):
         work.repairs.append("a helper cell stood below the test that needs it, and was moved up")
-    work.repairs += _by_note({id: answer.repairs for id, answer in answers.items()})
-    work.doubts += _by_note({id: answer.doubts for id, answer in answers.items()})
+    work.repairs += _by_note({id: answer.repairs for id, answer in answers.items()}, outline)
+    work.doubts += _by_note({id: answer.doubts for id, answer in answers.items()}, outline)
     if moved := [id for id, each in written.items() if each.moved]:
         work.repairs.append(f"{', '.join(moved)}: the written answer was taken from another cell")
     _note_absences(work, file)
@@ -149,16 +149,19 @@ def _note_changed_cells(work: Work, pieces: list[Piece]) -> None:
     for slot, count in copies.items():
         if slot and slot.role == "written" and count > 1:
             notes[slot.exercise] = ["the written answer's cell was duplicated"]
-    work.repairs += _by_note(notes)
+    work.repairs += _by_note(notes, outline)
 
 
-def _by_note(notes: dict[str, list[str]]) -> list[str]:
+def _by_note(notes: dict[str, list[str]], outline: Outline) -> list[str]:
     """Each note once, after all the exercises that it is about."""
     exercises: dict[str, list[str]] = {}
     for id, its_notes in notes.items():
         for note in its_notes:
             exercises.setdefault(note, []).append(id)
-    return [f"{', '.join(ids)}: {note}" for note, ids in exercises.items()]
+    return [
+        f"{'every exercise' if 3 < len(ids) == len(outline.exercises) else ', '.join(ids)}: {note}"
+        for note, ids in exercises.items()
+    ]
 
 
 def _helper_cell(helper: Helper, number: int) -> NotebookNode:

@@ -70,6 +70,9 @@ def read_notebook(data: bytes, is_script: bool = False) -> NotebookFile:
         if re.match(start, data[:200].removeprefix(codecs.BOM_UTF8), re.IGNORECASE):
             raise Unreadable(f"is {what}, not a notebook")
     text = _decoded(data, notebook)
+    if text.rstrip("\0 \t\r\n").endswith("}") and text.rstrip().endswith("\0"):
+        text = text.rstrip("\0 \t\r\n")
+        notebook.repairs.append("the file was padded with zero bytes")
     if is_script or ('"cell_type' not in text and re.search(r"^# Exercise: ", text, re.M)):
         notebook.cells, notebook.is_script = _script_cells(_clean(text)), True
         notebook.repairs.append("the file is a Python script, not a notebook")

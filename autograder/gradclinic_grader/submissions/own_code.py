@@ -1,5 +1,6 @@
 """A student's code outside the answer cells, placed where their answers can use it."""
 
+import builtins
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ def bring_forward(helpers: list[Helper], answers: dict[str, str], outline: Outli
     """Move each helper that an answer needs above that answer's test. Say if any lay below it."""
     moved = False
     setup = {name for slot in outline.slots if slot.role == "setup" for name in slot.code.binds}
+    setup |= set(dir(builtins))  # a later `len = 3` is not what an answer means by `len`
     for id, source in answers.items():
         exercise, code = outline.exercises[id], analyse(source)
         wanted, settled = set(code.uses), set(code.binds)

@@ -35,6 +35,7 @@ class Upload:
     order: int = 0  # Canvas numbers its files, so a larger number was uploaded later
     late: bool | None = None
     submitted_at: datetime | None = None
+    lms_id: str = ""  # Moodle gives a student another number in each assignment
 
 
 @dataclass(eq=False)
@@ -125,7 +126,8 @@ class Owners:
                 yield file
                 continue
             parts = tuple(filter(None, (found["file"], *inner))) or file.parts[-1:]
-            self._owner(found["name"], "moodle", found["id"]).uploads.append(Upload(file, parts))
+            upload = Upload(file, parts, lms_id=found["id"])
+            self._owner(found["name"], "moodle", found["id"]).uploads.append(upload)
 
     def _canvas(self, files: list[File]) -> Iterator[File]:
         for file, found, inner in self._named(files, _CANVAS):
