@@ -45,6 +45,11 @@ def test_the_picture_marks_the_node_that_saved_and_can_cross_processes():
     assert "line 2" in draw_faults(finding.graph).svg
 
 
+def test_the_picture_names_the_parameters():
+    (finding,) = run("net = nn.Linear(4, 4)\n" + OVERWRITTEN.replace("mlp(4, 4)", "net")).findings
+    assert {"net.weight", "net.bias"} <= {node.name for node in finding.graph.nodes}
+
+
 def test_the_cause_of_the_error_comes_before_an_earlier_silent_fault():
     silent = "h = mlp(4, 4)(x).exp()\nh.data *= 2\nh.sum().backward()\n"
     findings = run(silent + OVERWRITTEN).findings

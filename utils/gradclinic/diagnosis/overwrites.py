@@ -48,7 +48,7 @@ def describe(
             + (", so the gradient is wrong." if is_silent else ".")
         )
         if joint is not None:
-            return reused(joint, backward, "graph-used-twice", why)
+            return reused(record, joint, backward, "graph-used-twice", why)
     line = write.site.place.line if write.site.place else "?"
-    graph = picture(step, f"what it saved is overwritten at line {line}")
+    graph = picture(record, step, f"what it saved is overwritten at line {line}")
     return overwritten(write, step.label.site, backward.site, is_silent=is_silent, graph=graph)

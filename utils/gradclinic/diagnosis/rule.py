@@ -61,9 +61,14 @@ def names(leaves: Iterable[Leaf]) -> str:
     return " and ".join(filter(None, [", ".join(found[:-1]), *found[-1:]]))
 
 
-def picture(step: Step, fault: str) -> Graph | None:
+def picture(record: Record, step: Step, fault: str) -> Graph | None:
     """The graph up to a step, with that step marked."""
-    if len(upstream([step])) > _LARGEST_PICTURE:
+    steps = upstream([step])
+    if len(steps) > _LARGEST_PICTURE:
         return None
-    graph = read_graph(step.node)
+    leaves = {record.leaves.of(each.leaf): each.leaf for each in steps if each.leaf is not None}
+    if not all(leaf.home or leaf.variable for leaf in leaves):
+        record.name_leaves()
+    known = {leaf.home.name if leaf.home else leaf.variable: t for leaf, t in leaves.items()}
+    graph = read_graph(step.node, {name: tensor for name, tensor in known.items() if name})
     return graph.with_fault(len(graph.nodes) - 1, fault)

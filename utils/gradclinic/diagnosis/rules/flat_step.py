@@ -45,7 +45,7 @@ class FlatStep(Rule):
             leaves = [self.record.leaves.of(s.leaf) for s in blocked if s.leaf is not None]
             if flat.label and (new := [leaf for leaf in leaves if leaf not in self._blocked]):
                 self.record.name_leaves()
-                graph = picture(flat, "its derivative is zero")
+                graph = picture(self.record, flat, "its derivative is zero")
                 for leaf in new:
                     self._blocked[leaf] = _Blocked(
                         flat.label.site, backward.site, graph, blocks_all

@@ -35,7 +35,7 @@ class GraphUsedTwice(Rule):
         suspects += [step for step, label in freed if label.tick < last]
         for step in suspects:
             if joint := find_joint(self.record, walk, backward, step):
-                return reused(joint, backward, KIND, _WHY)
+                return reused(self.record, joint, backward, KIND, _WHY)
         return Finding(
             KIND,
             place,

@@ -40,7 +40,9 @@ class GrowingGraph(Rule):
             newest = max(old, key=lambda step: step.label.tick if step.label else 0)
             joint = find_joint(self.record, walk, backward, newest)
             if joint is not None:
-                self._found[backward.site] = reused(joint, backward, "growing-graph", _WHY)
+                self._found[backward.site] = reused(
+                    self.record, joint, backward, "growing-graph", _WHY
+                )
 
     def findings(self) -> Iterable[Finding]:
         return [finding for finding in self._found.values() if finding]

@@ -42,7 +42,7 @@ class StaleCopy(Rule):
                     "Giving this result to the optimiser fails, since it is no leaf.",
                     "06_input_optimization",
                     related((backward.site, "ran backward through it at every step")),
-                    graph=picture(joint.old, "computed once, before the updates"),
+                    graph=picture(self.record, joint.old, "computed once, before the updates"),
                 )
             if joint:
                 return

@@ -2,6 +2,7 @@
 
 from gradclinic.diagnosis.findings import Finding
 from gradclinic.diagnosis.recording.graphs import Backward
+from gradclinic.diagnosis.recording.record import Record
 from gradclinic.diagnosis.reuse import Joint, Reuse
 from gradclinic.diagnosis.rule import picture, related
 
@@ -50,7 +51,7 @@ _WORDS = {
 }
 
 
-def reused(joint: Joint, backward: Backward, kind: str, why: str) -> Finding | None:
+def reused(record: Record, joint: Joint, backward: Backward, kind: str, why: str) -> Finding | None:
     if joint.place is None or joint.old.label is None:
         return None
     message, fix, false_fix, lesson = _WORDS[joint.reuse]
@@ -74,5 +75,5 @@ def reused(joint: Joint, backward: Backward, kind: str, why: str) -> Finding | N
         false_fix,
         lesson,
         related(*(line for line in lines if line[0] != joint.place)),
-        graph=picture(joint.old, "an earlier backward pass has run through here"),
+        graph=picture(record, joint.old, "an earlier backward pass has run through here"),
     )
