@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+from nbformat.v4 import new_code_cell
 
 from grading.tiny import FULL, cell, triple_that, work
 
@@ -141,3 +142,21 @@ def test_demos_are_skipped_unless_an_answer_misses_a_name_from_one(room):
 def test_a_syntax_error_is_shown_with_its_line(room):
     assert room.grade(ann=work(triple="def triple(x)\n    return 3 * x"))["ann"].score == 5
     assert "line 2:  def triple(x)" in room.feedback("ann")
+
+
+def test_what_a_cell_defines_after_a_line_that_worked_only_for_the_student_is_kept(room):
+    lines = ["print(torch.cuda.get_device_name(0))", "print(from_a_deleted_cell)", "%%diagnose"]
+    lines += ["%%memit", "import pdb; pdb.set_trace()"]
+    results = room.grade(
+        borrows=work(triple="a = THREE\nb = a\ndef triple(x):\n    return b * x"),
+        **{f"s{n}": work(triple=f"{line}\n{RIGHT}") for n, line in enumerate(lines)},
+    )
+    assert [result.score for result in results.values()] == [FULL] * 6
+
+
+def test_a_name_that_a_later_cell_reuses_changes_no_answer(room):
+    notebook = work(triple="def triple(x):\n    return len('abc') * x")
+    for source in ("len = 0", "triple = torch.ones(3)", "negate = 3"):
+        notebook.cells.append(new_code_cell(source))
+    result = room.grade(ann=notebook)["ann"]
+    assert (result.score, result.status) == (FULL, "graded")

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import getpass
+import pdb
 import re
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
+from IPython.core import debugger
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.error import UsageError
@@ -21,10 +23,10 @@ from traitlets.config import Config
 
 from gradclinic_grader.kernels.inside.outputs import Outputs, Stream
 from gradclinic_grader.kernels.limits import Limits
+from gradclinic_grader.kernels.without_gpu import NO_GPU
 
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-# The student's machine had that package, file or magic. The rest of the cell may not need it.
-_NOT_ON_THIS_MACHINE = (ImportError, FileNotFoundError, UsageError)
+_NOT_ON_THIS_MACHINE = (ImportError, FileNotFoundError, UsageError, NameError)
 _SKIPPED_MAGICS = (
     "pip",
     "conda",
@@ -78,6 +80,7 @@ class GradingShell(InteractiveShell):
             shell.register_magic_function(_skip, magic_name=name)
         shell.user_ns.update(exit=sys.exit, quit=sys.exit)
         builtins.input = getpass.getpass = _no_input
+        pdb.set_trace = debugger.set_trace = _no_debugger
         warnings.filterwarnings("ignore", "FigureCanvasAgg is non-interactive")
         warnings.filterwarnings("ignore", "To exit: use")
         return shell
@@ -127,16 +130,24 @@ class GradingShell(InteractiveShell):
         announce, self._announce = self._announce, None
         if announce is None:  # a magic such as %%capture is running its own body
             return bool(await run(nodelist, cell_name, interactivity, compiler, result))
+        first_error = None  # the later ones may only follow from it
         for index, node in enumerate(nodelist):
             is_cut = self._stop_at is not None and index >= self._stop_at
             if is_cut and not isinstance(node, _DEFINITIONS):
                 continue
             announce(index)
             shown = interactivity if node is nodelist[-1] else "none"
-            failed = await run([node], cell_name, shown, compiler, result)
-            if failed and not isinstance(result.error_in_exec, _NOT_ON_THIS_MACHINE):
-                return True
+            if await run([node], cell_name, shown, compiler, result):
+                if not _worked_for_the_student(result.error_in_exec):
+                    return True
+                result.error_in_exec = first_error = first_error or result.error_in_exec
         return False
+
+    def run_cell_magic(self, magic_name: str, line: str, cell: str) -> Any:
+        """An extension's magic, such as %%diagnose or %%memit, only watches the code under it."""
+        if self.find_cell_magic(magic_name):
+            return super().run_cell_magic(magic_name, line, cell)
+        return self.run_cell(cell, store_history=False).raise_error()
 
     def showtraceback(self, *args: Any, **kwargs: Any) -> None:
         """Errors are reported with the reply, and IPython's own display of them is slow."""
@@ -164,6 +175,18 @@ class GradingShell(InteractiveShell):
         ) as process:
             while process.stdout and (text := process.stdout.read(4096)):
                 self.stream.write(text)
+
+
+def _worked_for_the_student(error: BaseException | None) -> bool:
+    """They had that package, file, magic or GPU, or that name from a cell since deleted.
+
+    The rest of the cell may not need it.
+    """
+    return isinstance(error, _NOT_ON_THIS_MACHINE) or bool(NO_GPU.search(repr(error)))
+
+
+def _no_debugger(*args: object, **options: object) -> None:
+    _skip("set_trace")
 
 
 def _skip(line: str) -> None:

@@ -13,7 +13,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import IO, Any, Protocol, cast
 
 from gradclinic.parallel.ranks.failures import RankError
 from gradclinic.parallel.ranks.folder import Folder
@@ -54,27 +54,25 @@ def _settings() -> dict[str, str]:
     } | {START_METHOD: "fork" if can_fork and wanted == "forkserver" else "spawn"}
 
 
+class Process(Protocol):
+    """As much of an unbuffered `subprocess.Popen` as a server needs."""
+
+    @property
+    def stdin(self) -> IO[bytes] | None: ...
+    @property
+    def stdout(self) -> IO[bytes] | None: ...
+    def poll(self) -> int | None: ...
+    def wait(self) -> int | None: ...
+    def kill(self) -> None: ...
+
+
 class Server:
-    def __init__(self, settings: dict[str, str], folder: Folder) -> None:
+    def __init__(self, process: Process, log: IO[bytes], settings: dict[str, str]) -> None:
         self.settings = settings
+        self._process, self._log = process, log
         self._serials = itertools.count()
-        self._log = tempfile.TemporaryFile(dir=folder.path.parent)  # noqa: SIM115
-        path = [entry for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry)]
-        path.append(str(Path(__file__).absolute().parents[3]))
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, settings[START_METHOD], *path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            bufsize=0,
-            env=environment(),
-            cwd=folder.path.anchor,  # the caller's folder may be deleted while the server lives
-            # Out of reach of signals meant for the caller, so that it can clean up after them.
-            start_new_session=True,
-            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-        )
-        self._requests = cast(io.FileIO, self._process.stdin)
-        self._answers = io.BufferedReader(cast(io.FileIO, self._process.stdout))
+        self._requests = cast(io.FileIO, process.stdin)
+        self._answers = io.BufferedReader(cast(io.FileIO, process.stdout))
         _servers.add(self)
 
     @property
@@ -112,6 +110,11 @@ _servers: weakref.WeakSet[Server] = weakref.WeakSet()
 _idle: list[Server] = []
 
 
+def adopt(process: Process, log: IO[bytes]) -> None:
+    """Give the next call a server that already runs `serve`, with `log` as its stderr."""
+    _idle.append(Server(process, log, _settings()))
+
+
 @contextlib.contextmanager
 def launch(folder: Folder, world_size: int, modules: list[str]) -> Iterator[Server]:
     """Start the ranks. None of them outlives the block."""
@@ -146,7 +149,26 @@ def _take(folder: Folder) -> Server:
         if server.alive and server.settings == settings:
             return server
         server.close()
-    return Server(settings, folder)
+    return _start(settings, folder)
+
+
+def _start(settings: dict[str, str], folder: Folder) -> Server:
+    log = tempfile.TemporaryFile(dir=folder.path.parent)  # noqa: SIM115
+    path = [entry for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry)]
+    path.append(str(Path(__file__).absolute().parents[3]))
+    process = subprocess.Popen(
+        [sys.executable, "-c", _PROGRAM, settings[START_METHOD], *path],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=log,
+        bufsize=0,
+        env=environment(),
+        cwd=folder.path.anchor,  # the caller's folder may be deleted while the server lives
+        # Out of reach of signals meant for the caller, so that it can clean up after them.
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+    )
+    return Server(process, log, settings)
 
 
 @atexit.register
