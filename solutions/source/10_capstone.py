@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from gradclinic import check, device, diagnose, draw, hint, progress, run_ranks  # noqa: F401
+from gradclinic import check, device, diagnose, draw, hint, progress, run_ranks
 from gradclinic.exercises.capstone import before
 from gradclinic.pictures.plots import curves
 from gradclinic.pictures.samples import boxed_images, point_clouds
@@ -113,18 +113,25 @@ def new_scenes(count):
 # A function's docstring is its contract: it says what the code should do, and it is right. Change as
 # little as you can, and keep the arguments and the constants.
 #
+# By the end of this lesson you will be able to:
+#
+# - find a fault when nobody has told you its kind;
+# - test a program that raises nothing, by asking what should move and whether it does;
+# - tell a repair from a change that only hides the error.
+#
 # A way to work:
 #
-# 1. Run a program's answer cells as they are, and skip the checks for now. They say a lot.
-# 2. Run the cell under **Examine it**. Mend what raises, one error at a time. The line that raises is
-#    seldom the line to change.
+# 1. Run a program's answer cells as they are, and skip the checks for now: they give much away.
+# 2. Run the cell under **Examine it**, below the program's last exercise. Mend what raises, one error
+#    at a time. The line that raises is seldom the line to change.
 # 3. When nothing raises, you are not yet halfway. Ask what should move, and whether it does. Use
 #    `draw` on a loss, and hold each function against its docstring.
 # 4. Run the checks. Each function is checked on its own, and earns its own points. A program's last
 #    check runs the whole, with all of your functions.
+# 5. Run the cells under **Train it**, to see what your repairs were worth.
 #
 # Allow about 40 minutes a program. If a check stops you, run `hint("the-exercise-id")` in a new cell.
-# The third hint names the lesson to read again.
+# The id is in the answer cell's first line, and the third hint names the lesson to read again.
 
 # %% [markdown]
 # ## 1. A GAN
@@ -299,15 +306,16 @@ curves(
 
 point_clouds(
     {"real": real, "before": old_average(noise), "yours": average(noise)},
-    caption="Compare the right with the left: a sound generator has found the ring.",
+    caption="Compare right with left: a sound generator puts most of its points on the ring.",
 )
 
 # %% [markdown]
 # ## 2. A learned optimiser
 #
 # A small recurrent network, the **rule**, reads the gradient of a least-squares problem and proposes
-# a move, one unknown at a time. It is trained to make the losses along its path small. A path is
-# 15 moves long, and the rule learns from it in three **windows** of five.
+# a move, which is added to the current guess `x`. It treats each unknown alike, and its hidden
+# **state** goes from one move to the next. It is trained to make the losses along its path small. A
+# path is 15 moves long, and the rule learns from it in three **windows** of five.
 #
 # ### Exercise: the rule
 
@@ -356,8 +364,9 @@ check("capstone-rule", Rule)
 def unroll(rule, task, x, state, steps):
     """Make `steps` moves from `x`. Return the mean of the losses after each, `x` and the state.
 
-    The rule reads each gradient as plain numbers. Apart from that, the caller's backward pass
-    must find the true gradient of that mean. Until then, the rule's `.grad`s stay as they are.
+    The task's gradient, which the rule reads, is a constant: it has no graph. Apart from that,
+    the caller's backward pass must find the true gradient of the mean, along every path.
+    This function leaves the rule's `.grad`s, and the values in the caller's `x`, as they are.
     """
     total = 0.0
     for _ in range(steps):
@@ -476,8 +485,8 @@ with diagnose():
     train_rule(*new_layers(), [Task(), Task()], Task())
 
 # %% [markdown]
-# A whole window is too large to read as a picture. With a rule of one weight and a task of one
-# operation, two moves are not.
+# A whole window's graph is too large to read, so draw a tiny case: two moves, with a rule of one
+# weight and a task of one operation.
 
 # %% needs="capstone-unroll"
 rate = torch.tensor(-0.1, device=DEVICE, requires_grad=True)
@@ -487,7 +496,7 @@ loss, x, _ = unroll(lambda gradient, state: (rate * gradient, state), torch.exp,
 draw(
     {"loss": loss},
     {"rate": rate, "last x": x},
-    caption="Follow each path from the loss back to rate. Is one missing, or one too many?",
+    caption="Follow each path from rate to the loss. Does a move reach every loss it changes?",
 )
 
 # %% [markdown]
@@ -508,8 +517,9 @@ curves(
 # %% [markdown]
 # ## 3. A detector on two ranks
 #
-# A **scene** is an image with up to three rectangles, the **objects**. The detector divides it into 16
-# cells, and each cell proposes a box and a score. Each object trains the box that is nearest to it.
+# A **scene** is an image with up to three rectangles, the **objects**. The detector lays a grid of
+# 16 cells over it. Each cell proposes a box near its own centre, its **anchor**, and a score that
+# should be high if the box holds an object. Each object trains the box that is nearest to it.
 # An **auxiliary head** counts the objects, to give the trunk a second signal in the first epochs.
 #
 # ### Exercise: a rank's batches
@@ -722,7 +732,7 @@ curves(
     {"yours": new, "before: no error": old},
     x="training step",
     y="box loss, in square pixels",
-    caption="The dashed job runs to its end and its ranks agree, but its boxes never learn.",
+    caption="The dashed job finishes and its ranks agree, but its boxes end worse than they began.",
 )
 
 # %% needs="capstone-share capstone-decode capstone-match capstone-loss capstone-detector"
@@ -735,7 +745,7 @@ with torch.no_grad():
 boxed_images(
     images,
     [found[best] for found, best in zip(boxes, raw[..., 4].topk(1).indices, strict=True)],
-    caption="New scenes with one object each. Your highest-scoring box should fit it.",
+    caption="New scenes with one object each. The top-scoring box should fit to about a pixel.",
 )
 
 # %% [markdown]

@@ -343,6 +343,17 @@ def unroll(rule, task, x, state, steps):
     return (total / steps).detach().requires_grad_(True), x, state
 
 
+# %% wrong="capstone-unroll" says="the caller passes in does not require a gradient"
+def unroll(rule, task, x, state, steps):
+    total = 0.0
+    for _ in range(steps):
+        (gradient,) = torch.autograd.grad(task(x).sum(), x)
+        move, state = rule(gradient, state)
+        x = x + move
+        total = total + task(x).mean()
+    return total / steps, x, state
+
+
 # %% right="capstone-evaluate"
 def evaluate(rule, task, steps):
     x, state = task.start, None
@@ -505,6 +516,40 @@ def train_rule(cell, head, tasks, held_out):
                 continue
             optimiser.step()
             x, state = x.clone(), state.clone()
+        history.append(evaluate(rule, held_out, steps=15))
+    return rule, history
+
+
+# %% wrong="capstone-optimiser" says="goes back to the task's start"
+def train_rule(cell, head, tasks, held_out):
+    rule = Rule(cell, head)
+    optimiser = torch.optim.Adam(rule.parameters(), lr=0.03)
+    history = []
+    for task in tasks:
+        x, state = task.start, None
+        for _ in range(3):
+            loss, x, state = unroll(rule, task, x, state, steps=5)
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            x, state = task.start, state.detach()
+        history.append(evaluate(rule, held_out, steps=15))
+    return rule, history
+
+
+# %% wrong="capstone-optimiser" says="starts a new path"
+def train_rule(cell, head, tasks, held_out):
+    rule = Rule(cell, head)
+    optimiser = torch.optim.Adam(rule.parameters(), lr=0.03)
+    history = []
+    for task in tasks:
+        x, state = task.start, None
+        for _ in range(3):
+            loss, x, state = unroll(rule, task, x, state, steps=5)
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            x, state = task.start, None
         history.append(evaluate(rule, held_out, steps=15))
     return rule, history
 

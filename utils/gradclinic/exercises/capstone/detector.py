@@ -46,7 +46,7 @@ class Detector(nn.Module):
     "A rank's batches",
     hints=[
         "Print both ranks' batches for eight scenes, and count each scene.",
-        "Every second card of one deck, and the other cards of another, do not make a deck.",
+        "Rank 0 takes the even places of `order`, and rank 1 the odd ones. Is it the same `order`?",
         "Seed the shuffle with the epoch alone, so that all ranks slice one order. See lesson 08.",
     ],
 )
@@ -65,7 +65,8 @@ def share(answer: Any) -> str:
                 raise Miss(
                     "scenes are used twice in an epoch",
                     f"{world_size} ranks drew {len(order)} scenes, and only {len(set(order))} "
-                    "different ones. Each rank is a process with random numbers of its own.",
+                    "different ones. Each rank shuffles for itself, and cannot see what the "
+                    "others took.",
                 )
             if order in orders:
                 raise Miss("two epochs have the same order", "Each epoch needs a new shuffle.")
@@ -107,9 +108,17 @@ def match(answer: Any) -> str:
         boxes = torch.randint(16, (scenes, cells, 4)).float()
         boxes[..., 0] += torch.arange(1, cells + 1) / 64
         truth = torch.randint(16, (scenes, objects, 4)).float()
-        _, got = expect.several(answer(boxes.clone().requires_grad_(), truth.clone()), 2)
+        given = boxes.clone().requires_grad_()
+        chosen, got = expect.several(answer(given, truth.clone()), 2)
         why = "The nearest box has the smallest sum of absolute differences."
         expect.close(got, programs.match(boxes, truth)[1], "the choice of cells", why)
+        if not expect.tensor(chosen, "the first result").requires_grad:
+            raise Miss(
+                "the graph is cut",
+                "The chosen boxes have no graph, so no loss can pull them towards the truth. The "
+                "whole program does not raise, because the other terms of its loss have one.",
+                expect.graph_of(chosen, {"boxes": given}, "No path joins the result to boxes."),
+            )
         expect.behaves_like(
             lambda *pair: answer(*pair)[0],
             lambda *pair: programs.match(*pair)[0],
@@ -194,12 +203,14 @@ def detector(answer: Any) -> str:
         # A graph does not survive the journey back from a rank.
         return start, losses, keeps_graphs(losses)
 
-    results = on_ranks(
-        on_rank,
-        unfinished="In one step, the loss did not reach all that was trainable at the wrap. "
-        f"Freezing or detaching does not shorten a list that DDP has made. {OTHER_PARTS}",
-        hang=OTHER_PARTS,
-    )
+    try:
+        results = on_ranks(
+            on_rank,
+            unfinished="In one step, the loss did not reach all that was trainable at the wrap. "
+            "Freezing or detaching does not shorten a list that DDP has made.",
+        )
+    except Miss as miss:
+        raise Miss(miss.headline, f"{miss.explanation}\n\n{OTHER_PARTS}") from None
     nets = [net for net, _, _ in results]
     in_step(nets, "A gradient is averaged only if the forward pass went through the wrapper.")
     batches = _batches_seen(nets, scenes[0], epochs, steps)

@@ -115,7 +115,8 @@ def update(answer: Any) -> str:
     hints=[
         "Print a weight of `average` before and after a call.",
         "`mean = ...` makes a new tensor, and moves a name to it. Who else knows of that tensor?",
-        "Here a write is what you want: `mean.copy_(...)`, still under `no_grad`. See lesson 03.",
+        "Here a write is what you want: `mean.copy_(...)`, still under `no_grad`. See lessons 03 "
+        "and 07.",
     ],
 )
 def follow(answer: Any) -> str:
@@ -140,7 +141,8 @@ def follow(answer: Any) -> str:
     "capstone-gan",
     "The whole GAN",
     hints=[
-        "Draw the generator's loss, and name both networks. Which parameters does it reach?",
+        "Print the `grad_fn` of the generator's loss, and of `fake`. Which network does that loss "
+        "reach?",
         "The fake batch serves two losses, and only one of them should stop at it.",
         "Make `fake` outside `no_grad`, and give the critic's loss `fake.detach()`. See lesson 02.",
     ],

@@ -66,7 +66,8 @@ def rule(answer: Any) -> str:
             listed = [name for name, p in mine.named_parameters() if p.requires_grad]
             raise Miss(
                 "an optimiser would not train all that should learn",
-                f"The rule's trainable parameters are: {', '.join(listed) or 'none'}.",
+                f"The rule's trainable parameters are: {', '.join(listed) or 'none'}. An optimiser "
+                "gets only what the module lists, even if other tensors require a gradient.",
             )
         gradients, mix = torch.randn(2, *shape), torch.randn(shape)
         for when in ("at first", "after a step", "after further steps"):
@@ -87,7 +88,8 @@ def rule(answer: Any) -> str:
     "One window",
     hints=[
         "The first move changes the second loss. Draw two moves, and look for that path.",
-        "Taking the task's gradient needs a leaf. The `x` that goes on must not become one.",
+        "One `x` does two jobs. The task's gradient can be taken at a copy with no history, but "
+        "the `x` that goes on must keep its own.",
         "Give the detached copy its own name, and use it only for the gradient. See lesson 02.",
     ],
 )
@@ -100,7 +102,7 @@ def unroll(answer: Any) -> str:
         wanted[0].backward()
         programs.unroll(short_sighted, task, x, state, steps, cut_x=True)[0].backward()
         given = x.clone()
-        with expect.sound_graph():
+        with expect.sound_graph("The `x` that the caller passes in does not require a gradient."):
             got = expect.several(answer(mine, task, given, copy.deepcopy(state), steps), 3)
         no_gradients_yet(mine)
         expect.unchanged({"x": given}, {"x": x})
@@ -181,8 +183,9 @@ def optimiser(answer: Any) -> str:
     start, mine = programs.Rule(*layers), copy.deepcopy(layers)
     wanted, right_history = programs.train_rule(copy.deepcopy(start), tasks, held_out)
     why = (
-        "A window's backward pass must end where the window began. `retain_graph=True` only "
-        f"lets it go on, into weights that a step has changed since. {OTHER_PARTS}"
+        "A window's backward pass must end where the window began, along every tensor that "
+        "crosses into it. `retain_graph=True` only lets it go on, into weights that a step has "
+        f"changed since. {OTHER_PARTS}"
     )
     with expect.sound_graph(why):
         trained, history = expect.several(answer(*mine, tasks, copy.deepcopy(held_out)), 2)
@@ -193,11 +196,22 @@ def optimiser(answer: Any) -> str:
         return nn.ModuleList([rule.cell, rule.head])
 
     got, first = nn.ModuleList(mine), layers_of(start)
-    forgetful, _ = programs.train_rule(copy.deepcopy(start), tasks, held_out, keep_state=False)
-    if off_course(got, first, layers_of(forgetful)) < off_course(got, first, layers_of(wanted)) / 9:
+    gaps = {}
+    for headline, keep_x, keep_state in (
+        ("the rule forgets its state between windows", True, False),
+        ("each window goes back to the task's start", False, True),
+        ("each window starts a new path", False, False),
+    ):
+        forgetful, _ = programs.train_rule(
+            copy.deepcopy(start), tasks, held_out, keep_x=keep_x, keep_state=keep_state
+        )
+        gaps[headline] = off_course(got, first, layers_of(forgetful))
+    nearest = min(gaps, key=gaps.__getitem__)
+    if gaps[nearest] < off_course(got, first, layers_of(wanted)) / 9:
         raise Miss(
-            "the rule forgets its state between windows",
-            "That ends the error, but only the state's history had to go, and not its values.",
+            nearest,
+            "That ends the error, but only the history had to go. The values of `x` and of the "
+            "state must cross into the next window.",
         )
     why = "It takes one step after each window, on that window's loss."
     same_course("the rule", got, first, layers_of(wanted), why)

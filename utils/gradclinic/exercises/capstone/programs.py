@@ -104,6 +104,7 @@ def train_rule(
     held_out: Any,
     *,
     cut_x: bool = False,
+    keep_x: bool = True,
     keep_state: bool = True,
 ) -> tuple[nn.Module, list[float]]:
     optimiser, history = torch.optim.Adam(rule.parameters(), lr=0.03), []
@@ -112,7 +113,8 @@ def train_rule(
         for _ in range(3):
             loss, x, last = unroll(rule, task, x, state, 5, cut_x=cut_x)
             update(optimiser, loss)
-            x, state = x.detach(), last.detach() if keep_state else None
+            x = x.detach() if keep_x else task.start
+            state = last.detach() if keep_state else None
         history.append(evaluate(rule, held_out, 15))
     return rule, history
 
