@@ -33,7 +33,9 @@ def find_answer(exercise: Exercise, pieces: list[Piece], outline: Outline) -> An
         answer = _chosen(exercise, attempts, blanks, pieces)
     else:
         answer = _without_its_name(exercise, own, blanks, pieces, outline)
-    if sum(bool(piece.code.binds & exercise.names) for piece in own) > 1:
+    # A version that was switched off must not come back to life as a helper cell.
+    answer.used += [piece for piece in own if piece.was_text]
+    if sum(bool(piece.code.binds & exercise.names) for piece in own if not piece.was_text) > 1:
         answer.repairs.append("the answer cell was duplicated")
     _follow_renaming(exercise, answer, pieces, has_attempts=bool(attempts))
     return answer

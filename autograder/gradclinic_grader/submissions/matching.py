@@ -53,16 +53,24 @@ def match(cells: Sequence[Cell], outline: Outline) -> list[Piece]:
     last = -1
     for piece in pieces:
         last = piece.after = piece.slot.index if piece.slot else last
-        if piece.was("answer") and not piece.cell.is_code:
-            unfenced = re.sub(r"(?m)^```.*\n?", "", piece.cell.source)
-            if analyse(unfenced).parses and analyse(unfenced).binds:
-                piece.cell, piece.was_text = (
-                    replace(piece.cell, is_code=True, source=unfenced),
-                    True,
-                )
-            else:
-                piece.slot = None
+        if not piece.cell.is_code and (piece.slot is None or piece.was("answer")):
+            _read_as_code(piece, outline)
     return pieces
+
+
+def _read_as_code(piece: Piece, outline: Outline) -> None:
+    """An answer cell that was turned into text, or an answer in a new text cell under its own."""
+    unfenced = re.sub(r"(?m)^```.*\n?", "", piece.cell.source)
+    code = analyse(unfenced)
+    if not (code.parses and code.binds):
+        piece.slot = None
+        return
+    for exercise in outline.exercises.values():
+        is_under = piece.after in (exercise.answer.index, exercise.test.index)
+        if piece.slot is None and is_under and code.binds & exercise.names:
+            piece.slot = exercise.answer
+    if piece.slot:
+        piece.cell, piece.was_text = replace(piece.cell, is_code=True, source=unfenced), True
 
 
 def _split(cell: Cell, outline: Outline) -> Iterator[Cell]:

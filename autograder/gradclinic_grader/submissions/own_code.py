@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gradclinic_grader.submissions.matching import Piece
-from gradclinic_grader.submissions.outline import Outline
+from gradclinic_grader.submissions.outline import Exercise, Outline
 from gradclinic_grader.submissions.python_code import Code, analyse, joined
 
 _PATCH = re.compile(r"setattr\(|(torch|nn|np|numpy|gradclinic)\.[\w.]+ = ")
@@ -35,6 +35,8 @@ def own_code(pieces: Iterable[Piece], outline: Outline) -> list[Helper]:
             in_demo = piece.was("demo") or (piece.slot is None and piece.cell.role == "demo")
             # What was typed into a test cell runs before our check, as it did before theirs.
             place = piece.after + (-0.5 if piece.was("test") and _checks_last(piece) else 0.5)
+            if amended := _amended(piece, outline):
+                place = min(place, amended.test.index - 0.1)
             helpers.append(Helper(source, place, is_needed=not in_demo or _reaches_out(source)))
     return helpers
 
@@ -55,7 +57,12 @@ def bring_forward(helpers: list[Helper], answers: dict[str, str], outline: Outli
             above = [helper for helper in defining if helper.place < exercise.test.index]
             if running := [helper for helper in above if helper.is_needed]:
                 wanted |= analyse(running[-1].source).uses
-            elif defining and name not in setup and not _given_above(name, place, answers, outline):
+            elif name not in setup and not _given_above(name, place, answers, outline):
+                if not defining:
+                    defining = _from_later_answers(name, answers, outline)[:1]
+                    helpers += defining
+                if not defining:
+                    continue
                 helper = above[-1] if above else defining[0]
                 moved |= not above
                 helper.place, helper.is_needed = min(helper.place, place), True
@@ -69,6 +76,24 @@ def _given_above(name: str, place: float, answers: dict[str, str], outline: Outl
         name in analyse(source).binds and outline.exercises[id].answer.index < place
         for id, source in answers.items()
     )
+
+
+def _from_later_answers(name: str, answers: dict[str, str], outline: Outline) -> list[Helper]:
+    """An import or a function that was typed into another exercise's cell."""
+    return [
+        Helper(statement.text, outline.exercises[id].answer.index)
+        for id, source in answers.items()
+        for statement in analyse(source).statements
+        if statement.is_definition and name in statement.binds
+    ]
+
+
+def _amended(piece: Piece, outline: Outline) -> Exercise | None:
+    """The exercise whose answer this cell changes in place and checks again: `table["a"] = 3`."""
+    call = piece.code.statements[-1].check if piece.code.statements else None
+    if call and any(re.match(rf"{re.escape(call[1])}[\[.]", line) for line in piece.code.meaning):
+        return outline.exercises.get(call[0])
+    return None
 
 
 def _reaches_out(source: str) -> bool:
