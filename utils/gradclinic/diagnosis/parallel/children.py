@@ -18,7 +18,7 @@ from gradclinic.diagnosis.parallel.journal import read_journals
 from gradclinic.diagnosis.script import current_step_limit, step_limit
 from gradclinic.diagnosis.user_code import is_user_file, user_place
 from gradclinic.parallel.ranks import packing
-from gradclinic.parallel.virtual.patches import Patches
+from gradclinic.patches import Patches
 
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate")
 

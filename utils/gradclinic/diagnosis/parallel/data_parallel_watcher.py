@@ -23,7 +23,7 @@ from gradclinic.diagnosis.parallel.rules import (
 )
 from gradclinic.diagnosis.parallel.values import parts
 from gradclinic.diagnosis.user_code import user_place
-from gradclinic.parallel.virtual.patches import Patches
+from gradclinic.patches import Patches
 
 _MODULE = "torch.nn.parallel.data_parallel"
 _TRACED_CALLS, _TRACED_LINES = 8, 500

@@ -22,7 +22,7 @@ from gradclinic.diagnosis.parallel.values import graph_nodes
 from gradclinic.diagnosis.parallel.weight_recorder import WeightRecorder
 from gradclinic.diagnosis.parallel.wrapper_state import Arrival, WrapperState
 from gradclinic.diagnosis.user_code import user_place
-from gradclinic.parallel.virtual.patches import Patches
+from gradclinic.patches import Patches
 
 _DDP = "torch.nn.parallel.DistributedDataParallel"
 _WALKED_FORWARDS = 4

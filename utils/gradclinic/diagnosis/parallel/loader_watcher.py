@@ -20,7 +20,7 @@ from gradclinic.diagnosis.parallel.rules import repeated_items, same_random_numb
 from gradclinic.diagnosis.parallel.values import attributes
 from gradclinic.diagnosis.recording.graphs import Label
 from gradclinic.diagnosis.user_code import is_user_file, user_place
-from gradclinic.parallel.virtual.patches import Patches
+from gradclinic.patches import Patches
 
 _tokens = itertools.count()
 _PASSES_KEPT = 2

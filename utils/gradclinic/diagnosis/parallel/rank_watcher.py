@@ -28,7 +28,7 @@ from gradclinic.diagnosis.parallel.journal import JournalWriter, read_journals
 from gradclinic.diagnosis.parallel.records import Ending
 from gradclinic.diagnosis.parallel.trail import Trail
 from gradclinic.diagnosis.user_code import user_place
-from gradclinic.parallel.virtual.patches import Patches
+from gradclinic.patches import Patches
 
 _WAIT_FOR_OTHERS_SECONDS = 10
 _LOST_A_PEER = re.compile(

@@ -15,7 +15,7 @@ from gradclinic.diagnosis.parallel.trail import Trail
 from gradclinic.diagnosis.parallel.values import tensor_print
 from gradclinic.diagnosis.parallel.wrapper_state import WrapperState
 from gradclinic.diagnosis.user_code import user_place, user_places
-from gradclinic.parallel.virtual.patches import Patches
+from gradclinic.patches import Patches
 
 _FIRST_SAMPLES, _THEN_EVERY = 24, 50
 _LINES_CHECKED, _PARAMETERS_CHECKED = 400, 8

@@ -15,10 +15,10 @@ from torch.optim.optimizer import (
 
 from gradclinic.diagnosis.recording import torch_internals as internals
 from gradclinic.diagnosis.recording.calls import CallWatcher
-from gradclinic.diagnosis.recording.patches import Patch
 from gradclinic.diagnosis.recording.record import COMPILED, SCRIPTED, THREADS, Record
 from gradclinic.diagnosis.recording.taps import Original, Taps
 from gradclinic.diagnosis.user_code import is_user_frame
+from gradclinic.patches import Patch
 
 
 class Recorder:

@@ -15,9 +15,9 @@ from torch import nn
 from gradclinic.parallel.virtual import torch_internals
 from gradclinic.parallel.virtual.machine import CPU, machine
 from gradclinic.parallel.virtual.mixing import tensors_in
-from gradclinic.parallel.virtual.patches import Patches
 from gradclinic.parallel.virtual.places import Place, label, place_of, was_moved
 from gradclinic.parallel.virtual.torch_internals import leaves, unseen
+from gradclinic.patches import Patches
 
 Real = Callable[..., Any]
 

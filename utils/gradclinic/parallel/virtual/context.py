@@ -21,7 +21,7 @@ from gradclinic.parallel.virtual import (
 )
 from gradclinic.parallel.virtual.machine import CPU, machine
 from gradclinic.parallel.virtual.mode import VirtualDevices
-from gradclinic.parallel.virtual.patches import Patches, UnknownTorch
+from gradclinic.patches import Patches, UnknownTorch
 
 MOST = 64
 

@@ -9,7 +9,7 @@ import torch
 
 from gradclinic.parallel.virtual import torch_internals
 from gradclinic.parallel.virtual.machine import machine
-from gradclinic.parallel.virtual.patches import Patches
+from gradclinic.patches import Patches
 
 _TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Bool")
 

@@ -14,9 +14,9 @@ import torch
 
 from gradclinic.parallel.virtual import torch_internals
 from gradclinic.parallel.virtual.machine import machine
-from gradclinic.parallel.virtual.patches import Patches
 from gradclinic.parallel.virtual.places import Place, label, place_of
 from gradclinic.parallel.virtual.torch_internals import unseen
+from gradclinic.patches import Patches
 
 Real = Callable[..., Any]
 _OUTPUT_PLACES = "gradclinic_output_places"

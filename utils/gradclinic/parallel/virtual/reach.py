@@ -7,8 +7,8 @@ from typing import Any
 from gradclinic.parallel.virtual import torch_internals
 from gradclinic.parallel.virtual.mixing import first_gpu, tensors_in
 from gradclinic.parallel.virtual.mode import VirtualDevices, label_new
-from gradclinic.parallel.virtual.patches import Patches
 from gradclinic.parallel.virtual.torch_internals import leaves
+from gradclinic.patches import Patches
 
 TURN = 5.0
 """Seconds that a replica runs alone. Bounded, because replicas may wait for one another."""

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from gradclinic.parallel.virtual.machine import machine
-from gradclinic.parallel.virtual.patches import Patches
 from gradclinic.parallel.virtual.places import Place, label_storage, place_of_storage
 from gradclinic.parallel.virtual.torch_internals import untyped
+from gradclinic.patches import Patches
 
 
 def install(patches: Patches) -> None:
