@@ -67,6 +67,22 @@ def test_sampling_is_named_and_not_the_calls_before_it():
     assert "`sample`" in run(case.source).findings[0].message
 
 
+def test_a_module_that_changes_its_own_input_is_named_once():
+    source = "h, act = mlp(4, 4)(x), nn.ReLU(inplace=True)\nout = act(h)\nout + h"
+    assert run(source).findings[0].message.startswith("ReLU(inplace=True) changes its input,")
+
+
+def test_an_overwritten_grad_is_repaired_by_autograd_grad_and_not_by_a_clone():
+    source = """w, v = torch.ones(2, 2, requires_grad=True), torch.ones(2, requires_grad=True)
+w.square().sum().backward()
+shift = w.grad @ v
+w.square().sum().backward()
+shift.sum().backward()"""
+    (finding,) = run(source).findings
+    assert "torch.autograd.grad" in finding.fix and "clone" not in finding.fix
+    assert "x.grad.clone()" in finding.false_fix
+
+
 class Earlier(nn.Module):
     def __init__(self, inplace):
         super().__init__()

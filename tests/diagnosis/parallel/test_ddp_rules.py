@@ -50,6 +50,18 @@ FAULTS = {
         net = DDP(Heads())  #!
         train(net, loss=lambda out: out[0].mean())
         """, ("out[0]", "sum(out)")),
+    "output that reaches the loss as a number": (UNUSED, "cut off from the loss", """
+        def loss(out):
+            side = out[1].mean().item()  #!
+            return out[0].mean() + side
+        train(DDP(Heads()), loss=loss)
+        """, (".item()", "")),
+    "output that is only logged": (UNUSED, "an output that the loss leaves out", """
+        def loss(out):
+            print(out[1].mean().item())
+            return out[0].mean() + 0.5
+        train(DDP(Heads()), loss=loss)  #!
+        """, ("out[0].mean()", "sum(out).mean()")),
     "one step only, so torch never raises": (UNUSED, "`b.weight`", """
         net = DDP(Heads())  #!
         train(net, 1, lambda out: out[0].mean())

@@ -8,6 +8,7 @@ import torch
 
 from gradclinic.diagnosis.findings import Finding, Place, Related
 from gradclinic.diagnosis.recording import torch_internals as internals
+from gradclinic.diagnosis.recording.cuts import How
 from gradclinic.diagnosis.recording.graphs import Backward, Walk
 from gradclinic.diagnosis.recording.leaves import Holder
 from gradclinic.diagnosis.recording.record import SCRIPTED, THREADS, Failure, Listener, Record
@@ -28,6 +29,8 @@ class AutogradWatcher(Listener):
         self._recorder = Recorder(self._record)
         self._explained: dict[tuple[str, Place], tuple[str, Finding]] = {}
         """Each cause, with the first line of the latest error that it gave."""
+        self._explained_last = "", -1
+        """The first line of the latest error that was explained, and when."""
 
     def __enter__(self) -> Self:
         self._recorder.start()
@@ -64,13 +67,19 @@ class AutogradWatcher(Listener):
         leaf = self._record.leaves.table.get(thing)
         return leaf.made_at.place if leaf and leaf.made_at else None
 
-    def cut_at(self, parameter: torch.Tensor) -> Related | None:
-        """A line where the gradient to this parameter was cut, with a role that says how."""
+    def cut_at(self, parameter: torch.Tensor, by_accident: bool = False) -> Related | None:
+        """A line where the gradient to this parameter was cut, with a role that says how.
+
+        With `by_accident`, only a cut that led into a loss and that, unlike `detach` or
+        `no_grad`, nobody makes in order to stop a gradient.
+        """
         leaf = self._record.leaves.table.get(parameter)
         bit = leaf.bit if leaf else 0
         # A cut between steps, such as an evaluation's no_grad, explains nothing.
         cuts = [cut for cut in self._record.cuts.all.values() if cut.behind & bit]
         cuts = [cut for cut in cuts if cut.is_mid_step or cut.lost & bit]
+        if by_accident:
+            cuts = [cut for cut in cuts if cut.lost & bit and cut.how in (How.NUMBER, How.REWRAP)]
         # Best is one that led into a loss; then the one with the least else behind it.
         cuts.sort(key=lambda cut: (not cut.lost & bit, cut.behind.bit_count()))
         return Related(cuts[0].place, role_of(cuts[0])) if cuts else None
@@ -88,8 +97,12 @@ class AutogradWatcher(Listener):
         list(self._ask(lambda rule: rule.on_pile(site, node)))
 
     def on_failure(self, failure: Failure) -> None:
+        headline, (last, tick) = failure.message.partition("\n")[0], self._explained_last
+        if failure.backward and failure.backward.tick <= tick and headline == last:
+            return  # a hook or a checkpoint raised it, and the backward pass only hands it on
         if len(self._explained) < _MOST_FAILURES and (cause := self._explain(failure)):
-            self._explained[cause.kind, cause.place] = failure.message.partition("\n")[0], cause
+            self._explained[cause.kind, cause.place] = headline, cause
+            self._explained_last = headline, self._record.clock.now
 
     def _explain(self, failure: Failure) -> Finding | None:
         if failure.site.place is None:

@@ -105,7 +105,14 @@ def _carrier(old: Step, new: Step, backward: Site) -> Place | None:
     made, used = old.label.site.seen_from(backward), new.label.site.seen_from(backward)
     if new.label.site.is_direct and new.label.site.operation.endswith("_"):
         return new.label.site.place  # a buffer that is written into, and so collects history
-    return (syntax.keeper_of(made, used) if made and made != used else None) or used
+    if made and made != used and (keeper := syntax.keeper_of(made, used)):
+        return keeper
+    if made and used and not syntax.hands_on(made, used):
+        # The loop passes nothing from the one to the other, so a function that it calls keeps it.
+        for inner in old.label.site.places[: old.label.site.places.index(made)]:
+            if keeper := syntax.keeper_of(inner):
+                return keeper
+    return used
 
 
 def _hoisted_line(made: Site, backward: Site) -> Place | None:

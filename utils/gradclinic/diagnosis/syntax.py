@@ -60,18 +60,39 @@ def _discards_result(code: CodeType, offset: int) -> bool:
 
 def later_reads_of_argument(frame: FrameType) -> dict[int, set[str]]:
     """The lines that read the running call's first argument afterwards, by an old name."""
+    argument = _argument_in(frame)
+    return _later_reads(argument) if argument else {}
+
+
+def keepers_of_argument(frame: FrameType) -> set[str]:
+    """The names under which any line stores that argument, as `features.append(x)` does."""
+    argument = _argument_in(frame)
+    return _keepers(argument) if argument else set()
+
+
+def _argument_in(frame: FrameType) -> ast.Name | None:
     code = frame.f_code
     _, line, _, column = next(islice(code.co_positions(), frame.f_lasti // 2, None))
-    return _later_reads(_tree(code.co_filename), line, column)
+    return _first_argument(_tree(code.co_filename), line, column)
 
 
 @lru_cache(maxsize=1024)
-def _later_reads(tree: ast.AST, line: int, column: int) -> dict[int, set[str]]:
+def _first_argument(tree: ast.AST, line: int, column: int) -> ast.Name | None:
     calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
     call = next((c for c in calls if (c.end_lineno, c.end_col_offset) == (line, column)), None)
-    if call is None or not call.args or not isinstance(argument := call.args[0], ast.Name):
-        return {}
-    statement, scope = _enclosing(call, (ast.stmt,)), _enclosing(call, _SCOPES)
+    return call.args[0] if call and call.args and isinstance(call.args[0], ast.Name) else None
+
+
+@lru_cache(maxsize=1024)
+def _keepers(argument: ast.Name) -> set[str]:
+    nodes = _inside(_enclosing(argument, _SCOPES))
+    stores = (_keeping(node) for node in nodes if isinstance(node, ast.stmt))
+    return {name for kept, keepers in stores if argument.id in kept for name in keepers}
+
+
+@lru_cache(maxsize=1024)
+def _later_reads(argument: ast.Name) -> dict[int, set[str]]:
+    statement, scope = _enclosing(argument, (ast.stmt,)), _enclosing(argument, _SCOPES)
     statements = [node for node in _inside(scope) if isinstance(node, ast.stmt)]
     names = _aliases(argument.id, [s for s in statements if _start(s) < _start(statement)])
     reads: dict[int, set[str]] = {}
@@ -110,6 +131,15 @@ def keeper_of(made: Place, used: Place | None = None) -> Place | None:
             if is_container or (reader is not None and keepers & _mentioned(reader)):
                 return Place(made.file, other.lineno)
     return None
+
+
+def hands_on(made: Place, used: Place) -> bool:
+    """Whether the line `used` may read a name that the line `made` assigns."""
+    maker, user = _statement_at(made), _statement_at(used)
+    if maker is None or user is None:
+        return True
+    names = (node for node in ast.walk(user) if isinstance(node, ast.Name))
+    return any(name.id in _bound(maker) and isinstance(name.ctx, ast.Load) for name in names)
 
 
 def adder_to(container: str, file: str) -> Place | None:

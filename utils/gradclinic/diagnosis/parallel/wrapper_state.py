@@ -91,7 +91,7 @@ class WrapperState:
         name: str,
         changed_at: Callable[[torch.Tensor], Place | None],
         made_at: Callable[[Any], Place | None],
-        cut_at: Callable[[torch.Tensor], Related | None],
+        cut_at: Callable[..., Related | None],
     ) -> UnusedParameter:
         parameter, ddp = self.counted[name], self.ddp()
         owners = _owners(ddp.module, name) if ddp else []
@@ -110,6 +110,8 @@ class WrapperState:
             owners.pop()  # it uses its `out_proj` without calling it
         ran_at = self.modules_run.get(id(owners[-1])) if len(owners) > 1 else None
         if name in self.output_of:
+            if cut := cut_at(parameter, by_accident=True):
+                return because("cut", cut.place, cut.role)
             role = f"feeds only `{self.output_of[name]}`, which the loss does not use"
             return because("output", ran_at, role)
         if (cut := cut_at(parameter)) and (

@@ -1,5 +1,6 @@
 """Record how a program builds its parameters, modules and optimisers."""
 
+import inspect
 import os
 from types import FrameType
 from typing import Any
@@ -94,8 +95,17 @@ def cleared(record: Record, frame: FrameType, owner: Any) -> None:
         record.leaves.holder(owner, site)  # it may have been made before watching began
 
 
-def made_optimiser(record: Record, optimiser: Optimizer, site: Site) -> None:
+def has_spent_generator(given: Any) -> bool:
+    """Whether one of an optimiser's groups is a `parameters()` that has already been read."""
+    if isinstance(given, list | tuple):
+        return any(map(has_spent_generator, given))
+    group = given.get("params") if isinstance(given, dict) else None
+    return inspect.isgenerator(group) and inspect.getgeneratorstate(group) == inspect.GEN_CLOSED
+
+
+def made_optimiser(record: Record, optimiser: Optimizer, site: Site, is_spent: bool) -> None:
     holder = record.leaves.holder(optimiser, site, is_new=True)
+    holder.got_spent_generator = is_spent
     for leaf in holder.leaves:
         tensor = record.leaves.tensor_of(leaf)
         if tensor is not None and not (leaf.is_parameter or tensor.requires_grad):

@@ -135,6 +135,9 @@ class Cuts:
         place, value, is_leaf = self._last_escape
         if number == value or site.place == place:
             return True
+        is_factor = site.operation.strip("_") in ("mul", "rmul", "div", "truediv")
+        if is_leaf and is_factor and (value, number) == (0, 1):  # a log-scale's first `math.exp`
+            return True
         is_summed = site.operation.strip("_") in ("add", "radd", "sub", "rsub", "setitem")
         return (is_summed or is_leaf) and float(f"{number:.6g}") != number
 

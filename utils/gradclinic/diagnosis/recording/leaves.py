@@ -105,6 +105,7 @@ class Holder:
     steps: int = 0
     first_step: int = 0
     last_step: Write | None = None
+    got_spent_generator: bool = False
 
     @property
     def stepped_at(self) -> Site | None:

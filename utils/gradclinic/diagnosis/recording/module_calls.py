@@ -6,6 +6,7 @@ Module hooks slow every call, so they are on only for the first few steps of eac
 import sys
 import threading
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -37,7 +38,7 @@ class Call:
     write: Write | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class ChangedInput:
     write: Write
     call: Place
@@ -47,6 +48,9 @@ class ChangedInput:
     old_names: dict[int, set[str]] | None
     """When the result is the input itself, only a name tells which of them is meant. These are
     the input's names on each later line. None when the result is another tensor."""
+    stored: dict[str, int]
+    """The caller's lists and dictionaries that held the input before the call, and how often."""
+    result_was_read: bool = False
 
 
 class ModuleCalls:
@@ -115,13 +119,14 @@ class ModuleCalls:
         if syntax.discards_result(caller):
             return
         results = result if isinstance(result, tuple | list) else (result,)
-        old_names = None
+        old_names, stored = None, {}
         if any(each is given for each in results):
             old_names = syntax.later_reads_of_argument(caller)
-            if not old_names:
+            stored = _stored_in(caller, syntax.keepers_of_argument(caller), given)
+            if not (old_names or stored):
                 return
         name = callee if isinstance(callee, str) else type(callee).__name__
-        change = ChangedInput(write, place, name, id(callee), caller.f_code, old_names)
+        change = ChangedInput(write, place, name, id(callee), caller.f_code, old_names, stored)
         self.changed.put(given, change)
 
     def read(self, tensor: torch.Tensor, site: Site, frame: FrameType | None) -> None:
@@ -130,10 +135,12 @@ class ModuleCalls:
             return
         while frame is not None and frame.f_code is not change.caller:
             frame = frame.f_back
-        if change.old_names is not None:
-            names = change.old_names.get(frame.f_lineno, ()) if frame else ()
-            if not frame or not any(frame.f_locals.get(name) is tensor for name in names):
-                return
+        if not _means_the_input(change, tensor, frame):
+            change.result_was_read = True
+            # Once the result is stored beside the input, no read can tell them apart.
+            if not frame or _stored_in(frame, change.stored, tensor) != change.stored:
+                change.stored = {}
+            return
         self.stale_reads.setdefault(
             change.write.site, (change, place_of(frame) if frame else site.place)
         )
@@ -162,3 +169,25 @@ class ModuleCalls:
         if self._calls_left <= 0 and not self.running:
             self.turn_off()
             self.changed.clear()
+
+
+def _means_the_input(change: ChangedInput, tensor: torch.Tensor, caller: FrameType | None) -> bool:
+    """Whether a read is after the input, and not the result. `caller` is None once it has left."""
+    if change.old_names is None:
+        return True
+    names = change.old_names.get(caller.f_lineno, ()) if caller else ()
+    if caller and any(caller.f_locals.get(name) is tensor for name in names):
+        return True
+    # The result has been used and has lost its name, so this read came through the container.
+    if change.stored and change.result_was_read:
+        return caller is None or not _count(dict(caller.f_locals), tensor)
+    return False
+
+
+def _stored_in(frame: FrameType, names: Iterable[str], tensor: torch.Tensor) -> dict[str, int]:
+    return {name: n for name in names if (n := _count(frame.f_locals.get(name), tensor))}
+
+
+def _count(container: Any, tensor: torch.Tensor) -> int:
+    items = list(container.values()) if isinstance(container, dict) else container
+    return sum(item is tensor for item in items) if isinstance(items, list | tuple) else 0

@@ -192,13 +192,14 @@ class Taps:
         __tracebackhide__ = True
         record = self._record
         site = record.sites.at(building.outside_constructors(frame, optimiser), "optimiser")
+        is_spent = record.quietly(building.has_spent_generator, [*args, *kwargs.values()][:1])
         try:
             original(optimiser, *args, **kwargs)
         except ValueError as error:
             given = building.tensors_offered(error)
             self._record.quietly(record.listener.on_failure, Failure(str(error), site, given))
             raise
-        self._record.quietly(building.made_optimiser, record, optimiser, site)
+        self._record.quietly(building.made_optimiser, record, optimiser, site, bool(is_spent))
 
     def _broadcast_buffers(
         self, original: Original, frame: FrameType, ddp: Any, /, *args: Any, **kwargs: Any

@@ -51,9 +51,12 @@ class KeptGraphs(Rule):
             return
         with Walk([node], self.record.key) as walk:
             reach = len({label.site for label in walk.labels()})
-            is_chained = sum(label.site is site for label in set(walk.labels())) >= PILE
+            chain = [label.era for label in set(walk.labels()) if label.site is site]
             glimpse = _Glimpse(frozenset(map(id, walk.leaves())), len(walk.steps))
-        is_training = labels[-1].era - labels[0].era >= PILE // 2
+        is_chained = len(chain) >= PILE
+        # One line may extend many chains in each step, as an average of the weights does.
+        since = min(chain) if is_chained else labels[0].era
+        is_training = labels[-1].era - since >= PILE // 2
         if not (is_training and is_chained):
             last = self._glimpses.pop(site, None)
             if last is None:

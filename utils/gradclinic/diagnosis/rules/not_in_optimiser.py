@@ -20,6 +20,7 @@ from gradclinic.diagnosis.rule import Rule, names, related
 
 _STEPS = 2
 _MOST_LEAVES = 10_000
+_SUMS = ("Mean", "Sum", "Neg", "Add", "View", "Squeeze")
 _ADD = "Give the optimiser these parameters too. If they should stay fixed, freeze them."
 
 
@@ -38,6 +39,8 @@ class NotInOptimiser(Rule):
         """Each leaf that got a gradient while unheld, and whether it only ever worked on the
         results of layers that are being trained."""
         self._remade: Counter[Site | None] = Counter()
+        self._scoring: set[Leaf] = set()
+        """Those whose layer's result is itself summed into the loss, as a critic's score is."""
 
     def on_backward(self, backward: Backward, walk: Walk) -> None:
         if not backward.accumulates or len(self._loose) > _MOST_LEAVES:
@@ -47,14 +50,18 @@ class NotInOptimiser(Rule):
         loose = {step: leaf for step, leaf in leaves.items() if self._is_worth_noting(leaf)}
         if loose:
             trained = set(downstream(step for step, leaf in leaves.items() if leaf.is_held))
+            scores = _summed_into(walk)
             for step, leaf in loose.items():
+                if scores.intersection(step.users):
+                    self._scoring.add(leaf)
                 is_on_top = all(_joins(user, trained) for user in step.users)
                 self._loose[leaf] = self._loose.get(leaf, True) and is_on_top
             self._remade.update({leaf.made_at for leaf in loose.values() if leaf.reached == 1})
 
     def _is_worth_noting(self, leaf: Leaf) -> bool:
         """A new input at every step is not, or the notes would grow without end."""
-        is_new = leaf.reached == 1 and leaf.made_in_forward and self._remade[leaf.made_at] < 8
+        is_fleeting = leaf.made_in_forward or leaf.copy_of is not None
+        is_new = leaf.reached == 1 and is_fleeting and self._remade[leaf.made_at] < 8
         return not leaf.is_held and (leaf.reached > 1 or is_new)
 
     def on_step(self, holder: Holder) -> None:
@@ -104,18 +111,25 @@ class NotInOptimiser(Rule):
         ]
 
     def _is_remade(self, leaf: Leaf) -> bool:
-        return leaf.made_in_forward and self._remade[leaf.made_at] > 2 and not leaf.is_inspected
+        is_suspect = leaf.made_in_forward or (leaf.reached == 1 and _starves_its_original(leaf))
+        return is_suspect and self._remade[leaf.made_at] > 2 and not leaf.is_inspected
 
     def _sign(self, leaf: Leaf, holders: list[Holder]) -> _Sign | None:
         home, holder = leaf.home, _nearest(leaf, holders)
         made_at = leaf.made_at.place if leaf.made_at else None
         if leaf.replaces and any(o.replaced_by is leaf.replaces for h in holders for o in h.leaves):
             return None  # the rule about replaced parameters has this one
+        if self._is_remade(leaf) and not leaf.made_in_forward:
+            fix = "Run the model that the optimiser holds. A deep copy has parameters of its own."
+            return _Sign(made_at, "This makes a copy that gets the model's gradients", fix)
         if self._is_remade(leaf):
             fix = "Make the layer once, in `__init__`, and keep it in an attribute."
             return _Sign(made_at, "This makes new parameters in every forward pass", fix)
         if not leaf.is_parameter and leaf.is_inspected:  # an input, such as a PINN's points
             return None
+        if spent := next((each for each in holders if each.got_spent_generator), None):
+            cause = "One of this optimiser's groups is a generator that was already used up"
+            return _Sign(_place(spent), cause, "Keep `list(model.parameters())`, or call it anew.")
         is_fixed = home is not None and not home.is_training and _any_training(holder)
         if home and not is_fixed and any(other.is_held for other in home.family):
             if home.hiding:
@@ -146,6 +160,9 @@ class NotInOptimiser(Rule):
             return False
         if leaf.home is None:
             return leaf.is_untrained and not leaf.is_inspected
+        family = leaf.home.family
+        if self._scoring.intersection(family) and not any(other.is_held for other in family):
+            return False  # a network of its own that judges the result, such as a reward model
         left_out = [
             other for other in leaf.home.family if other in self._loose and not other.is_held
         ]
@@ -156,6 +173,24 @@ class NotInOptimiser(Rule):
             and (self._loose[other] or not other.home.in_stock_layer)
             for other in left_out
         )
+
+
+def _summed_into(walk: Walk) -> set[Step]:
+    """The steps whose results reach the loss through nothing but sums, means and signs."""
+    found, waiting = set(walk.roots), list(walk.roots)
+    while waiting:
+        step = waiting.pop()
+        if type(step.node).__name__.partition("Backward")[0] in _SUMS:
+            waiting += [other for other in step.inputs if other not in found]
+            found.update(step.inputs)
+    return found
+
+
+def _starves_its_original(leaf: Leaf) -> bool:
+    original = leaf.copy_of() if leaf.copy_of else None
+    if original is None or original.was_fed or original.moved_by_hand:
+        return False
+    return original.hungry_steps >= _STEPS
 
 
 def _joins(user: Step, trained: set[Step]) -> bool:

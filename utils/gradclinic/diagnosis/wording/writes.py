@@ -47,8 +47,10 @@ _WORDS = {
     ),
     Route.ACCUMULATION: _Words(
         "The next backward pass, adding to the `.grad` that is read here,",
-        "Use a copy of the gradient: `x.grad.clone()`.",
-        _DETACH,
+        "Ask for the gradient instead: `(gradient,) = torch.autograd.grad(loss, x)` returns a new "
+        "tensor, and adds to no `.grad`. Keep `retain_graph=True` if the graph is needed again.",
+        "`x.grad.clone()` ends the error, but unless you clear `.grad`, it copies the sum of all "
+        "the gradients so far. `detach()` shares the memory, and changes nothing.",
     ),
     Route.STATISTICS: _Words(
         "A normalisation layer, updating its running statistics,",
