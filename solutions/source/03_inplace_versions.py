@@ -723,9 +723,6 @@ with expect_error("modified by an inplace operation"), diagnose():
         shift = shift + state[0]
 
 # %% [markdown]
-# The fix that it offers ends this error. Whether the program then computes what you meant is still
-# for you to judge.
-#
 # ### In your own words
 #
 # A colleague "repairs" the case by feeding the LSTM `x.grad.clone()`, and the error is gone. Explain

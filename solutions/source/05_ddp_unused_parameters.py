@@ -949,21 +949,21 @@ print("gap between the ranks:", gap(weights(one), weights(other)))
 # ## On your own code
 #
 # PyTorch's message points at a forward pass that is fine. `diagnose()` watches the code inside it, and
-# names the parameters, why they are unused, and the line to change. It goes inside the ranks, and
-# around the wrap. Here it is on the broken case.
+# names the parameters, why they are unused, and the line to change. Put around `run_ranks`, it
+# watches every rank. Here it is on the broken case.
 
 
 # %%
-def diagnosed(rank, world_size):
-    # The error still comes after the report, and you know it by now.
-    with contextlib.suppress(RuntimeError), diagnose():
-        ddp = DDP(new_net())
-        for images, masks in shard(rank, 3):
-            logits, features = ddp(images)
-            criterion(logits, masks).backward()
+def broken(rank, world_size):
+    ddp = DDP(new_net())
+    for images, masks in shard(rank, 3):
+        logits, features = ddp(images)
+        criterion(logits, masks).backward()
 
 
-_ = run_ranks(diagnosed)
+# The error still comes after the report, and you know it by now.
+with contextlib.suppress(RuntimeError), diagnose():
+    run_ranks(broken)
 
 # %% [markdown]
 # For a script, `gradclinic diagnose --ranks 2 train.py` starts the ranks and does the same.

@@ -50,5 +50,5 @@ def describe(
         if joint is not None:
             return reused(record, joint, backward, "graph-used-twice", why)
     line = write.site.place.line if write.site.place else "?"
-    graph = picture(record, step, f"what it saved is overwritten at line {line}")
+    graph = picture(record, step, f"what it saved is overwritten: see line {line}")
     return overwritten(write, step.label.site, backward.site, is_silent=is_silent, graph=graph)
