@@ -704,25 +704,6 @@ curves(
 )
 
 # %% [markdown]
-# ### Finding the write in your own code
-#
-# The traceback names the read, and anomaly mode the save. `diagnose` watches a block of code, and
-# names all three lines. Here it is on the case. For a script, run `gradclinic diagnose train.py` in
-# a terminal.
-
-# %%
-lstm = nn.LSTMCell(10, 10).to(DEVICE)
-x = torch.randn(1, 10, device=DEVICE, requires_grad=True)
-shift, state = torch.zeros_like(x), None
-
-with expect_error("modified by an inplace operation"), diagnose():
-    for _ in range(3):
-        loss = (x + shift).square().sum()
-        loss.backward(retain_graph=True)
-        state = lstm(x.grad.detach_(), state)
-        shift = shift + state[0]
-
-# %% [markdown]
 # ### In your own words
 #
 # A colleague "repairs" the case by feeding the LSTM `x.grad.clone()`, and the error is gone. Explain
@@ -740,6 +721,25 @@ with expect_error("modified by an inplace operation"), diagnose():
 # - names the write: `backward()` accumulates into the `x.grad` that the LSTM saved;
 # - says that `detach()` shares the memory and the counter, and that `clone()` does not;
 # - names a fault that remains: the summed gradient, or the stray gradients in the LSTM.
+
+# %% [markdown]
+# ### Finding the write in your own code
+#
+# The traceback names the read, and anomaly mode the save. `diagnose` watches a block of code, and
+# names all three lines. Here it is on the case. For a script, run `gradclinic diagnose train.py` in
+# a terminal.
+
+# %%
+lstm = nn.LSTMCell(10, 10).to(DEVICE)
+x = torch.randn(1, 10, device=DEVICE, requires_grad=True)
+shift, state = torch.zeros_like(x), None
+
+with expect_error("modified by an inplace operation"), diagnose():
+    for _ in range(3):
+        loss = (x + shift).square().sum()
+        loss.backward(retain_graph=True)
+        state = lstm(x.grad.detach_(), state)
+        shift = shift + state[0]
 
 # %% [markdown]
 # ## Take-home card

@@ -54,5 +54,5 @@ def curves(
     axis.set(xlabel=x, ylabel=y, yscale="log" if log else "linear")
     axis.xaxis.get_major_locator().set_params(integer=at is None)
     axis.grid(axis="y", color=RULE, linewidth=0.5)
-    axis.legend(frameon=False, fontsize=9)
+    axis.legend(fontsize=9, facecolor=PAPER, edgecolor="none", framealpha=0.85)
     return finish(figure, caption)

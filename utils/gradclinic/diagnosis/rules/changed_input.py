@@ -16,9 +16,9 @@ class ChangedInput(Rule):
             place = (setting and setting.place) or change.write.site.place
             if place is None:
                 continue
-            lines = [(change.call, "passed the input, and took the result")]
+            lines = [(change.call, "called the module")]
             if read is not None:
-                lines.append((read, "read the input again, after it had changed"))
+                lines.append((read, "then read the changed input"))
             is_own = change.callee in (change.write.site.operation, setting and setting.module)
             whose = "its input" if is_own else f"the input of {change.callee}"
             yield Finding(

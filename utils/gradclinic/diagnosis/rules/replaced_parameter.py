@@ -27,8 +27,9 @@ class ReplacedParameter(Rule):
                         f"This replaces {count} that an optimiser already holds.",
                         "An optimiser holds the tensors, not their names. It goes on stepping the "
                         "old ones, while the new ones get gradients and never move.",
-                        "Make the optimiser after this line. To change only the values, copy "
-                        "them in: `with torch.no_grad(): weight.copy_(new)`.",
+                        "Make the optimiser after this line, or give it the new parameters with "
+                        "`add_param_group`. If the shapes are the same, you can copy the values "
+                        "in: `with torch.no_grad(): weight.copy_(new)`.",
                         "A new optimiser at every step makes them move, but forgets its momentum.",
                         "09_silent_bugs",
                         related(
