@@ -3,6 +3,7 @@
 import re
 
 import pytest
+
 from lessons.harness import NAMES, ROOT, source
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
