@@ -85,6 +85,20 @@ FAULTS = {
                 return features, index
         list(Loader(Encoded()))
         """, ("ones(3))", "ones(3)).detach()")),
+    "the same, in a loop that skips a few bad batches": (SEND, """
+        encoder = nn.Linear(3, 2)
+        class Encoded(Sized):
+            def __getitem__(self, index):
+                features = encoder(torch.ones(3))  #!
+                return features, index
+        batches = iter(Loader(Encoded()))
+        for _ in range(3):
+            try:
+                next(batches)
+            except RuntimeError:
+                pass
+        next(batches)
+        """, ("ones(3))", "ones(3)).detach()")),
     "features computed beforehand, with their graph": (SEND, """
         features = nn.Linear(3, 2)(torch.ones(16, 3))  #!
         dataset = TensorDataset(features)

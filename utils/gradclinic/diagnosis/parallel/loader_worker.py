@@ -128,6 +128,8 @@ class _Worker:
         self.put((index, wrapped))
 
     def _note_obstacle(self, value: Any, error: Exception, *, leaves_too: bool) -> None:
+        if self._notes.obstacle:
+            return  # only the first batch is traced, so a later one could not say who made it
         for _, part in parts(value):
             needs_grad = isinstance(part, torch.Tensor) and part.requires_grad
             if needs_grad and (leaves_too or not part.is_leaf):
