@@ -106,7 +106,8 @@ def count(answer: Any) -> str:
             result = result.sin()
         return result
 
-    top, length = chain(2), int(torch.randint(3, 9, ()))
+    # Longer than the lesson's example, so that its count is never right by chance.
+    top, length = chain(2), int(torch.randint(6, 12, ()))
     cases = [
         (chain(length), "a chain", "Count each operation, and the `AccumulateGrad` at the end."),
         (chain(1) * torch.randn(2), "a constant input", "A `None` is not a node."),
