@@ -46,6 +46,8 @@ def test_run_all_stops_at_the_first_check_and_says_what_to_do(name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_every_section_runs_after_the_setup_alone(name, tmp_path):
-    cells = [code for section in sections(name) for code in ["%reset -f", *section]]
+    # A plain %reset also drops `__spec__`, which a fresh kernel has and spawned workers need.
+    forget = "%reset_selective -f ."
+    cells = [code for section in sections(name) for code in [forget, *section]]
     book = execute(new_notebook(cells=[new_code_cell(code) for code in cells]), tmp_path)
     assert book.cells[-1].execution_count == len(cells)
