@@ -13,6 +13,9 @@ from gradclinic.checking import Miss, expect
 from gradclinic.diagnosis.user_code import is_user_file
 from gradclinic.parallel.virtual import simulated_gpus
 
+MACHINES = ((2, 8), (3, 7), (4, 2), (1, 3))
+"""GPUs and rows: equal chunks, uneven chunks, idle GPUs, and no gather at all."""
+
 Known = dict[str, tuple[str, str]]
 """A piece of an error's message, and the headline and reason that it stands for."""
 

@@ -1,5 +1,5 @@
 """Checks and hints for lesson 05."""
 
-from gradclinic.exercises.ddp_unused_parameters.checks import lesson
-
-__all__ = ["lesson"]
+# Importing a module declares its exercises, so these stand in the notebook's order.
+# isort: off
+from gradclinic.exercises.ddp_unused_parameters import averaging, unused, drift, hangs, case  # noqa: F401

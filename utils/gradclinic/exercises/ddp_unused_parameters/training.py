@@ -20,6 +20,12 @@ SECONDS = 4
 UNFINISHED = "Expected to have finished reduction"
 CLASSES = 4
 
+EACH_STEP = "Each batch needs cleared gradients, one backward pass through DDP, and one step."
+BYPASSED = (
+    "A gradient is averaged only if the forward pass went through the wrapper. Calling the "
+    "network itself, or swallowing DDP's error, leaves each rank to train alone."
+)
+
 criterion = nn.functional.binary_cross_entropy_with_logits
 
 

@@ -1,0 +1,153 @@
+"""Gradients other than the weights': of states, of every output, of a gradient."""
+
+import copy
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gradclinic.checking import Miss, expect
+from gradclinic.exercises.computation_graphs.probes import (
+    has_gradients,
+    network,
+)
+from gradclinic.exercises.computation_graphs.reading import lesson
+
+
+def _unpacked() -> AbstractContextManager[None]:
+    return expect.naming(
+        "'tuple'|got tuple|not tuple",
+        "a tuple is used as a tensor",
+        "`torch.autograd.grad` returns a tuple, even for one input. Take its first item.",
+    )
+
+
+@lesson.repair(
+    "graph-states",
+    "How far back does the gradient reach?",
+    hints=[
+        "Is a state a leaf? What does backward do with the gradient of a tensor that is not?",
+        "A tensor has to be asked to keep its gradient, before the backward pass.",
+        "Call `state.retain_grad()` inside the loop.",
+    ],
+)
+def states(answer: Any) -> str:
+    for steps, width in ((4, 3), (2, 5)):
+        cell = nn.RNNCell(2, width)
+        twin = copy.deepcopy(cell)
+        inputs, target = torch.randn(steps, 3, 2), torch.randn(3, width)
+        history = [twin(inputs[0])]
+        for x in inputs[1:]:
+            history.append(twin(x, history[-1]))
+        loss = F.mse_loss(history[-1], target)
+        wanted = torch.autograd.grad(loss, history, retain_graph=True)
+        loss.backward()
+
+        with expect.sound_graph():
+            result = answer(cell, inputs, target)
+        got = expect.several(list(result) if isinstance(result, Tensor) else result, steps)
+        if missing := sum(gradient is None for gradient in got):
+            if missing == steps:
+                raise Miss(
+                    "no state keeps its gradient",
+                    "A state is not a leaf, so backward passes its gradient on and drops it. "
+                    "`retain_graph` does not change that, nor does asking after the pass.",
+                )
+            raise Miss(
+                "only some states have a gradient",
+                f"{missing} of the {steps} are None. Each step's state is a tensor of its own. And "
+                "making one a leaf with `detach()` cuts off all the steps before it.",
+            )
+        for gradient, right in zip(got, wanted, strict=True):
+            expect.close(gradient, right, "a state's gradient", "List them from first to last.")
+        why = "The weights need one whole backward pass, and `autograd.grad` fills no `.grad`."
+        expect.same_gradients({"cell": cell}, {"cell": twin}, why)
+    return "The states keep a copy of what passes through them, and the graph is as it was."
+
+
+@lesson.build(
+    "graph-jacobian",
+    "The whole Jacobian",
+    hints=[
+        "One backward pass gives one weighted sum of the rows. Which weights give a single row?",
+        "You need a pass for each element of `y`, all through the same graph.",
+        "Row `i` is `torch.autograd.grad(y[i], x, retain_graph=True)[0]`. Stack the rows.",
+    ],
+)
+def jacobian(answer: Any) -> str:
+    for inputs, outputs in ((2, 3), (4, 4), (3, 1)):
+        net, x = network(inputs, outputs), torch.randn(inputs, requires_grad=True)
+        wanted = torch.autograd.functional.jacobian(net, x)
+        x.grad, y = torch.ones(inputs), net(x)
+        with expect.sound_graph("Every row needs the same saved tensors."), _unpacked():
+            got = expect.tensor(answer(y, x))
+        if x.grad is None or not torch.equal(x.grad, torch.ones(inputs)) or has_gradients(net):
+            raise Miss(
+                "a `.grad` was changed",
+                "`backward()` adds to the `.grad` of every leaf behind `y`, the network's weights "
+                "too. `torch.autograd.grad` returns the gradient instead.",
+            )
+        if outputs > 1 and expect.agree(got, wanted.sum(0)):
+            raise Miss(
+                "the rows are added up",
+                "A `v` of ones gives the sum of all the rows. One pass gives only one vector.",
+            )
+        if not expect.agree(got, wanted) and expect.agree(got, wanted.T):
+            raise Miss("the Jacobian is transposed", "Each element of `y` should have a row.")
+        expect.close(got, wanted, "the Jacobian", "Row i is the gradient of `y[i]`.")
+        with expect.sound_graph("Your last pass freed the graph, and the caller still needs it."):
+            y.sum().backward()
+    return "It takes a pass for each output, which is why training reduces to one loss first."
+
+
+@lesson.repair(
+    "graph-penalty",
+    "A gradient penalty",
+    hints=[
+        "Draw the penalty: does it have a graph? Then look at the critic's `.grad` after a call.",
+        "The slopes must be recorded as they are computed, by a pass that fills no `.grad`.",
+        "Get them from `torch.autograd.grad(critic(x).sum(), x, create_graph=True)`.",
+    ],
+)
+def penalty(answer: Any) -> str:
+    for rows, width, collected in ((6, 4, False), (3, 7, True)):
+        critic, x = network(width, 1), torch.randn(rows, width, requires_grad=True)
+        twin = copy.deepcopy(critic)
+        if collected:
+            for parameter in (*critic.parameters(), *twin.parameters()):
+                parameter.grad = torch.ones_like(parameter)
+        (slopes,) = torch.autograd.grad(twin(x).sum(), x, create_graph=True)
+        wanted = (slopes.norm(dim=1) - 1).square().mean()
+        wanted.backward(inputs=list(twin.parameters()))
+
+        with expect.sound_graph(), _unpacked():
+            got = expect.tensor(answer(critic, x), "the penalty", shape=())
+        expect.close(got, wanted, "the penalty", "Its value must stay as it was.")
+        if not got.requires_grad:
+            raise Miss(
+                "the penalty has no graph",
+                "Added to a loss, it is a constant, and trains nothing. `retain_graph` keeps the "
+                "critic's graph, but the slopes still come out as plain numbers.",
+                expect.graph_of(got, {"critic": critic}, "Nothing leads to the critic."),
+            )
+        if collected and not all(
+            p.grad is not None and p.grad.eq(1).all() for p in critic.parameters()
+        ):
+            raise Miss(
+                "the critic's earlier gradients are lost",
+                "The caller had already collected gradients in `.grad`, and `zero_grad()` drops "
+                "those too. Get the slopes from a pass that writes nothing there.",
+            )
+        if not collected and has_gradients(critic):
+            raise Miss(
+                "computing the penalty leaves gradients in the critic",
+                "`backward()` fills the `.grad` of every leaf, not only of `x`. The next step "
+                "would also push the critic's scores down, which no loss asked for.",
+            )
+        with expect.sound_graph("The slopes' graph uses what the critic's forward pass saved."):
+            got.backward()
+        why = "The graph must lead to the weights. `requires_grad_()` only starts a new one."
+        expect.same_gradients({"critic": critic}, {"critic": twin}, why)
+    return "The slopes have a graph of their own, so the penalty can train the critic."

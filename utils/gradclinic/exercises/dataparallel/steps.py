@@ -1,0 +1,114 @@
+"""Scatter, replicate, apply and gather."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradclinic.checking import Lesson, Miss, expect
+from gradclinic.exercises.dataparallel import probes
+from gradclinic.parallel.virtual import simulated_gpus
+
+lesson = Lesson("04_dataparallel", "DataParallel: one batch, several GPUs")
+
+
+class _Means(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.mean().unsqueeze(0)
+
+
+@lesson.predict(
+    "dp-chunks",
+    "Who gets which rows",
+    hints=[
+        "Work out the size of a full chunk first.",
+        "Divide the rows by the GPUs and round up. Deal chunks of that size until no row is left.",
+        "A GPU that gets no row runs no replica. And dimension 0 is cut, whatever it stands for.",
+    ],
+)
+def chunks(answer: Any) -> str:
+    def sizes(shape: tuple[int, ...], gpus: int) -> list[int]:
+        with simulated_gpus(gpus):
+            return [len(chunk) for chunk in nn.parallel.scatter(torch.ones(shape), range(gpus))]
+
+    questions = {
+        "10 rows, 4 GPUs": ((10,), 4, "The chunks are not balanced: only the last is short."),
+        "9 rows, 4 GPUs": ((9,), 4, "Round the size up. A GPU with no row is not listed."),
+        "2 rows, 3 GPUs": ((2,), 3, "List only the replicas that run. None gets an empty chunk."),
+        "shape [2, 8, 16], 2 GPUs": ((2, 8, 16), 2, "The scatter cannot know where the batch is."),
+    }
+    expect.predictions(
+        answer,
+        {key: sizes(shape, gpus) for key, (shape, gpus, _) in questions.items()},
+        {key: reason for key, (_, _, reason) in questions.items()},
+    )
+    return "Chunks can be uneven, GPUs can be idle, and dimension 0 is cut whatever it means."
+
+
+@lesson.build(
+    "dp-by-hand",
+    "Scatter and gather by hand",
+    hints=[
+        "You need three tensor operations: one that splits, one that moves, and one that joins.",
+        "Move each chunk to its replica's GPU. Move each output back before you join them.",
+        "Zip the replicas with `x.chunk(len(devices))` and `devices`; finish with `torch.cat`.",
+    ],
+)
+def by_hand(answer: Any) -> str:
+    apart = "Each chunk must go to its replica's GPU, and each output must return to be joined."
+    for devices, rows in (([0, 1], 6), ([2, 0, 1], 7), ([1, 3, 0, 2], 2)):
+        theirs: dict[str, Any] = {
+            "module": nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2)),
+            "x": torch.randn(rows, 3, requires_grad=True),
+        }
+        with probes.machine(4, {"same device": ("tensors from two devices meet", apart)}):
+            mine = probes.on_gpu(theirs, devices[0])
+            calls = probes.watch(mine["module"][0])
+            result = expect.tensor(answer(*mine.values(), list(devices)), shape=(rows, 2))
+            if probes.node_names(result) & {"ScatterBackward", "GatherBackward"}:
+                raise Miss(
+                    "PyTorch's own scatter or gather does the work",
+                    "That is right in real code. Here, build both from tensor operations.",
+                )
+            probes.require_shared(calls, rows, devices)
+            if result.get_device() != devices[0]:
+                where = f"With devices={devices} it belongs on cuda:{devices[0]}"
+                raise Miss("the result is on the wrong device", f"{where}, not {result.device}.")
+            wanted = theirs["module"](theirs["x"])
+            expect.close(result, wanted, "the result", "Keep the rows in their order.")
+            why = "Each copy must be recorded. `deepcopy` and `detach()` make tensors that are not."
+            probes.same_backward(result, wanted, mine, theirs, why)
+    return "Splitting, moving and joining are all recorded, so the backward pass comes for free."
+
+
+@lesson.predict(
+    "dp-row-weights",
+    "What a row weighs",
+    hints=[
+        "First work out the chunks, and so how many replicas run.",
+        "A row is averaged twice: within its chunk, and then, by `mean()`, over the replicas.",
+        "With `mean()` the weight is 1 / (rows in its chunk * replicas). `sum()` drops a factor.",
+    ],
+)
+def row_weights(answer: Any) -> str:
+    def weight(rows: int, gpus: int, combine: Callable[[Tensor], Tensor], row: int) -> float:
+        with simulated_gpus(gpus):
+            errors = torch.ones(rows, device="cuda", requires_grad=True)
+            (slope,) = torch.autograd.grad(combine(nn.DataParallel(_Means())(errors)), errors)
+            return slope[row].item()
+
+    truth = {
+        "5 rows, 2 GPUs, losses.mean(): first row": weight(5, 2, torch.mean, 0),
+        "5 rows, 2 GPUs, losses.mean(): last row": weight(5, 2, torch.mean, -1),
+        "6 rows, 4 GPUs, losses.mean(): any row": weight(6, 4, torch.mean, 0),
+        "8 rows, 4 GPUs, losses.sum(): any row": weight(8, 4, torch.sum, 0),
+    }
+    reasons = (
+        "The row shares its replica's weight with the other rows of its chunk.",
+        "The last chunk is shorter, and its replica weighs as much as the first.",
+        "How many replicas run? The mean is over those, not over the GPUs.",
+        "Each replica has averaged its own chunk, and nothing divides by the replicas.",
+    )
+    expect.predictions(answer, truth, dict(zip(truth, reasons, strict=True)))
+    return "A mean of means is exact on equal chunks only, and a sum of means grows with the GPUs."

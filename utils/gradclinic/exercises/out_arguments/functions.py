@@ -1,0 +1,140 @@
+"""An `out=` kernel inside a `torch.autograd.Function`."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradclinic.checking import Miss, expect
+from gradclinic.exercises.out_arguments.demands import (
+    leaf,
+)
+from gradclinic.exercises.out_arguments.fixes import lesson
+
+
+class _KernelCalls(TorchFunctionMode):
+    """Notes whether `torch.hypot` was given a buffer."""
+
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= func is torch.hypot and (kwargs or {}).get("out") is not None
+        return func(*args, **(kwargs or {}))
+
+
+def _apply_of(answer: Any) -> Any:
+    if not (isinstance(answer, type) and issubclass(answer, torch.autograd.Function)):
+        raise Miss(
+            "the answer is no `torch.autograd.Function`",
+            "Keep the starter's class, and pass the class itself. The check calls its `apply`.",
+        )
+    return answer.apply
+
+
+def _backward_matches(apply: Any, reference: Any, why: str, **arguments: Tensor) -> None:
+    """First after `sum()`, which tells a wrong formula from a forgotten chain rule."""
+    for plain in (True, False):
+        mine, theirs = copy.deepcopy(arguments), copy.deepcopy(arguments)
+        wanted, result = reference(*theirs.values()), apply(*mine.values())
+        expect.unchanged(mine, expect.snapshot(theirs))
+        expect.close(result, wanted, "the result")
+        if result.dtype != wanted.dtype:
+            raise Miss(
+                "the result has the wrong dtype",
+                f"The inputs are {wanted.dtype} and your buffer is {result.dtype}. `gradcheck` "
+                "needs all the digits of float64.",
+            )
+        weights = torch.ones_like(wanted) if plain else torch.randn_like(wanted)
+        wanted.backward(weights)
+        with expect.naming(
+            "incorrect number of gradients",
+            "`backward` returns too few or too many gradients",
+            "It returns one for each argument of `forward`, or `None` for one that has none.",
+        ):
+            result.backward(weights)
+        chain_rule = "It is right after `sum()`, so `backward` misuses the gradient that it gets."
+        expect.same_gradients(mine, theirs, why if plain else chain_rule)
+
+
+@lesson.build(
+    "out-function",
+    "A function around a kernel",
+    hints=[
+        "Follow `Exp` above. With two inputs, `backward` returns two gradients, in their order.",
+        "The derivative of z with respect to x is x / z. Save what the two formulas need.",
+        "Fill `z = torch.empty_like(x)`, save `x, y, z`, and return `grad_z * x / z` and its twin.",
+    ],
+)
+def function(answer: Any) -> str:
+    apply = _apply_of(answer)
+    why = "`backward` returns the derivatives of z for `x` and for `y`, each times `grad_z`."
+    for shape, dtype in (((5,), torch.float32), ((2, 3), torch.float64)):
+        x, y = leaf(*shape, dtype=dtype), leaf(*shape, dtype=dtype)
+        _backward_matches(apply, torch.hypot, why, x=x, y=y)
+    _backward_matches(apply, torch.hypot, why, x=x.detach(), y=y)
+    with _KernelCalls() as kernel:
+        first = apply(x, y)
+    if not kernel.seen:
+        raise Miss("the kernel is not used", "`forward` must call `torch.hypot(x, y, out=...)`.")
+
+    wanted = torch.hypot(x, y)
+    (slope,) = torch.autograd.grad(wanted.sum(), x)
+    apply(2 * x, y + 1)
+    why = "Each call needs a buffer of its own, and its own saved tensors."
+    if not expect.agree(first, wanted):
+        raise Miss("a second call overwrites the first result", why)
+    with expect.sound_graph(why):
+        expect.close(
+            torch.autograd.grad(first.sum(), x)[0], slope, "the first call's gradient", why
+        )
+
+    inputs = x.clone(), y.clone()
+    result = apply(*inputs)
+    for each in inputs:
+        each.add_(1)
+    if _silently_wrong(result, (x, y), torch.autograd.grad(torch.hypot(x, y).sum(), (x, y))):
+        raise Miss(
+            "an overwritten input goes unnoticed",
+            "The inputs were changed after forward. Backward raised nothing, and gave a wrong "
+            "gradient. Only what goes through `ctx.save_for_backward` has its version checked.",
+        )
+    with expect.naming("Jacobian mismatch", "`gradcheck` fails", "The formula is not exact."):
+        torch.autograd.gradcheck(apply, (x, y))
+    return "The kernel runs unrecorded, and your `backward` stands in for it in the graph."
+
+
+def _silently_wrong(result: Tensor, leaves: tuple[Tensor, ...], wanted: tuple[Tensor, ...]) -> bool:
+    try:
+        return not all(map(expect.agree, torch.autograd.grad(result.sum(), leaves), wanted))
+    except RuntimeError as error:
+        if expect.OVERWRITTEN not in str(error):
+            raise
+        return False
+
+
+@lesson.repair(
+    "out-backward",
+    "A backward that passed its test",
+    hints=[
+        "What can a vector of row numbers have, that `[2, 0]` has not?",
+        "A row that is taken twice needs the sum of two gradients. Assignment keeps only one.",
+        "`grad_table.index_add_(0, rows, grad_taken)` adds once for each entry of `rows`.",
+    ],
+)
+def backward(answer: Any) -> str:
+    apply = _apply_of(answer)
+    for count, width in ((5, 3), (8, 2)):
+        distinct = torch.randperm(count)[:3]
+        for rows, why in (
+            (distinct, "Each row's gradient goes back to the row of `table` that it came from."),
+            (
+                distinct[[0, 1, 0, 2, 0, 1]],
+                "Some rows are taken more than once, and need the sum of their gradients. Through "
+                "an index, both `=` and `+=` keep just one of them.",
+            ),
+        ):
+            table = leaf(count, width, dtype=torch.float64)
+            _backward_matches(apply, lambda table, rows: table[rows], why, table=table, rows=rows)
+    return "Gradients add up over each use of a row. `gradcheck` tests only the input it gets."
