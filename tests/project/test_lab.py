@@ -63,12 +63,6 @@ def test_a_wrong_call_names_its_cause(served, capsys, arguments, cause):
     assert not served and not Path("my-work").exists()
 
 
-def test_a_missing_extra_is_named(served, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "jupyterlab", None)
-    assert main(["lab"]) == 2
-    assert "gradclinic[lab]" in capsys.readouterr().err
-
-
 def test_a_real_server_opens_the_first_lesson_on_this_python(tmp_path):
     stranger = tmp_path / "data" / "kernels" / "python3"
     stranger.mkdir(parents=True)

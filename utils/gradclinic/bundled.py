@@ -2,9 +2,15 @@
 
 from pathlib import Path
 
+_PACKAGE = Path(__file__).resolve().parent
+
+
+def checkout() -> Path | None:
+    """The checkout that this copy runs from, or None if it was installed from a wheel."""
+    top = _PACKAGE.parent.parent
+    return top if _PACKAGE.parent.name == "utils" and (top / "pyproject.toml").is_file() else None
+
 
 def notebooks_folder() -> Path:
     """The learner's edition: inside the package in a wheel, at the top of a checkout."""
-    package = Path(__file__).resolve().parent
-    packaged = package / "notebooks"
-    return packaged if packaged.is_dir() else package.parents[1] / "notebooks"
+    return (checkout() or _PACKAGE) / "notebooks"

@@ -2,11 +2,10 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from gradclinic.commands import WrongCall
+from gradclinic.commands._extras import needing_extra
 
 
 def add_course_option(parser: argparse.ArgumentParser) -> None:
@@ -15,13 +14,9 @@ def add_course_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
-@contextmanager
-def classroom_extra() -> Iterator[None]:
-    """Put it around imports of what a learner's plain install lacks."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise WrongCall(f'{error}: pip install "gradclinic[classroom]"') from None
+def classroom_extra() -> AbstractContextManager[None]:
+    """Needless: `main` already runs every subcommand inside this."""
+    return needing_extra("classroom")
 
 
 def printable(text: str) -> str:

@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gradclinic.bundled import checkout
 from gradclinic.commands import WrongCall
-from gradclinic_grader.commands._options import add_course_option, classroom_extra
+from gradclinic_grader.commands._options import add_course_option
 
 if TYPE_CHECKING:
     from nbformat import NotebookNode
@@ -19,12 +20,28 @@ def main(argv: list[str]) -> int:
     add_course_option(parser)
     args = parser.parse_args(argv)
 
-    with classroom_extra():
-        from gradclinic_grader.course import lesson_folders
+    from gradclinic_grader.course import lesson_folders
 
     if args.course:
         return _build_edition(args.course, args.lesson, args.check)
-    return build(*lesson_folders(), only=args.lesson, check=args.check)
+    if checkout():
+        return build(*lesson_folders(), only=args.lesson, check=args.check)
+    return _explain_installed_copy()
+
+
+def _explain_installed_copy() -> int:
+    """Its lessons came built. To say nothing would pass for having built the user's own."""
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if (folder / "course.toml").is_file():
+            raise WrongCall(f'to build this edition, add --course "{folder}"')
+        if (folder / "solutions" / "source").is_dir():
+            raise WrongCall(
+                f"this is an installed copy, which does not run from the checkout in {folder}. "
+                'To build that, first run there: pip install -e ".[classroom]"'
+            )
+    print("This is an installed copy, and its lessons came built: there is nothing to build.")
+    print("To change them, start your own edition: gradclinic-grader init DIR")
+    return 0
 
 
 def build(

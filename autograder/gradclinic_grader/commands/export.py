@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gradclinic.commands import WrongCall
-from gradclinic_grader.commands._options import add_course_option, classroom_extra, printable
+from gradclinic_grader.commands._options import add_course_option, printable
 
 if TYPE_CHECKING:
     from gradclinic_grader.results import Result
@@ -20,11 +20,10 @@ _TEMPLATES = {
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
-    with classroom_extra():
-        from gradclinic_grader.grading.folder import OutputFolder, write_whole
-        from gradclinic_grader.reports.table import grades_table
-        from gradclinic_grader.results import read_results
-        from gradclinic_grader.sheets.filling import fill
+    from gradclinic_grader.grading.folder import OutputFolder, write_whole
+    from gradclinic_grader.reports.table import grades_table
+    from gradclinic_grader.results import read_results
+    from gradclinic_grader.sheets.filling import fill
 
     if args.out.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise WrongCall("the export is CSV, so name --out FILE.csv")

@@ -5,10 +5,12 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gradclinic.commands import WrongCall
+from gradclinic.commands._extras import needing_extra
 from gradclinic_grader.commands._options import printable
 from gradclinic_grader.kernels.limits import Limits
 
@@ -20,11 +22,11 @@ if TYPE_CHECKING:
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     _keep_apart(args.submissions.resolve(), args.out.resolve())
-    try:
-        from gradclinic_grader.grading.workers import cluster_workers, local_workers
-        from gradclinic_grader.kernels.launcher import NoKernel
-    except ModuleNotFoundError as error:
-        raise WrongCall(f'{error}: pip install "gradclinic[classroom]"') from None
+    if args.scheduler:
+        with needing_extra("cluster"):  # it includes the classroom's, so it is named first
+            import_module("distributed")
+    from gradclinic_grader.grading.workers import cluster_workers, local_workers
+    from gradclinic_grader.kernels.launcher import NoKernel
 
     # Before anything else is imported: torch then loads on one core while nbgrader does on another.
     where = (
@@ -76,14 +78,11 @@ def _keep_apart(submissions: Path, out: Path) -> None:
 
 
 def _grade(args: argparse.Namespace, workers: "Workers") -> tuple["Outcome", list[str]]:
-    try:
-        from gradclinic_grader.course import load_course
-        from gradclinic_grader.grading.class_run import grade_class
-        from gradclinic_grader.grading.folder import OutputFolder
-        from gradclinic_grader.grading.records import load_records
-        from gradclinic_grader.submissions.batch import open_submissions
-    except ModuleNotFoundError as error:
-        raise WrongCall(f'{error}: pip install "gradclinic[classroom]"') from None
+    from gradclinic_grader.course import load_course
+    from gradclinic_grader.grading.class_run import grade_class
+    from gradclinic_grader.grading.folder import OutputFolder
+    from gradclinic_grader.grading.records import load_records
+    from gradclinic_grader.submissions.batch import open_submissions
 
     course = load_course(args.course)
     hidden = [path for path in (args.submissions, args.course, args.roster) if path]

@@ -14,11 +14,8 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     if args.out.suffix.lower() != ".zip":
         raise WrongCall(f"--out names the zip to write, such as {args.lesson}.zip")
-    try:
-        from gradclinic_grader.course import load_course
-        from gradclinic_grader.gradescope.packing import write_zip
-    except ModuleNotFoundError as error:
-        raise WrongCall(f'{error}: pip install "gradclinic[classroom]"') from None
+    from gradclinic_grader.course import load_course
+    from gradclinic_grader.gradescope.packing import write_zip
 
     course = load_course(args.course)
     [lesson] = course.select([args.lesson])

@@ -5,7 +5,6 @@ from importlib.resources import files
 from pathlib import Path
 
 from gradclinic.commands import WrongCall
-from gradclinic_grader.commands._options import classroom_extra
 
 _EXAMPLES = ("additions/03_inplace_versions.py", "checks/own_checks.py")
 
@@ -18,8 +17,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     folder = args.folder or args.course
 
-    with classroom_extra():
-        from gradclinic_grader.course import load_course
+    from gradclinic_grader.course import load_course
 
     templates = files("gradclinic_grader.authoring") / "first_edition"
     texts = {

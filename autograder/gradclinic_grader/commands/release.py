@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from gradclinic.commands import WrongCall
-from gradclinic_grader.commands._options import add_course_option, classroom_extra
+from gradclinic_grader.commands._options import add_course_option
 
 
 def main(argv: list[str]) -> int:
@@ -17,10 +17,9 @@ def main(argv: list[str]) -> int:
     add_course_option(parser)
     args = parser.parse_args(argv)
 
-    with classroom_extra():
-        from gradclinic_grader.course import load_course
-        from gradclinic_grader.handout.folder import NOTE, write_handout
-        from gradclinic_grader.handout.nbgrader_course import write_course
+    from gradclinic_grader.course import load_course
+    from gradclinic_grader.handout.folder import NOTE, write_handout
+    from gradclinic_grader.handout.nbgrader_course import write_course
 
     course = load_course(args.course)
     lessons = course.select(args.lesson)

@@ -44,10 +44,8 @@ def _cores_with_memory() -> int:
 
 @contextmanager
 def cluster_workers(address: str, jobs: int | None) -> Iterator[Workers]:
-    try:
-        from distributed import Client
-    except ImportError:
-        raise WrongCall('--scheduler needs Dask: pip install "gradclinic[cluster]"') from None
+    from distributed import Client
+
     try:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

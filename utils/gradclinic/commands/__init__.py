@@ -7,6 +7,7 @@ A subcommand's docstring is its line in the help. Its `main(argv)` returns the e
 import pkgutil
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 
 from gradclinic import __version__
@@ -16,8 +17,10 @@ class WrongCall(Exception):
     """The command cannot do what it was asked. The message names the cause; the status is 2."""
 
 
-def dispatch(program: str, package: str, argv: Sequence[str] | None) -> int:
-    """Run the subcommand of `package` that the first argument names."""
+def dispatch(
+    program: str, package: str, argv: Sequence[str] | None, around: AbstractContextManager[None]
+) -> int:
+    """Run the subcommand of `package` that the first argument names, inside `around`."""
     first, *rest = list(sys.argv[1:] if argv is None else argv) or [""]
     modules = pkgutil.iter_modules(import_module(package).__path__)
     names = [module.name for module in modules if not module.name.startswith("_")]
@@ -32,7 +35,8 @@ def dispatch(program: str, package: str, argv: Sequence[str] | None) -> int:
         print(f"{program}: {problem}\n\n{_usage(program, package, names)}", file=sys.stderr)
         return 2
     try:
-        return int(import_module(f"{package}.{first}").main(rest))
+        with around:
+            return int(import_module(f"{package}.{first}").main(rest))
     except WrongCall as error:
         print(f"{program} {first}: {error}", file=sys.stderr)
         return 2
@@ -49,4 +53,4 @@ def _usage(program: str, package: str, names: list[str]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return dispatch("gradclinic", __name__, argv)
+    return dispatch("gradclinic", __name__, argv, nullcontext())

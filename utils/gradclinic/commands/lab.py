@@ -9,13 +9,12 @@ Your work is never overwritten. When a lesson that you have worked in has a newe
 is put beside yours, as NAME.new.ipynb. To start a lesson afresh, rename or delete your copy.
 """
 
-import sys
-from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 
 from gradclinic.bundled import notebooks_folder
 from gradclinic.commands import WrongCall
+from gradclinic.commands._extras import needing_extra
 from gradclinic.lab.work_folder import Delivery, Outcome, deliver_lessons
 
 _FOLDER_COMES_FIRST = "name the folder first: gradclinic lab DIR [jupyter options]"
@@ -26,11 +25,9 @@ def main(argv: list[str]) -> int:
         print(__doc__)
         return 0
     folder, options = _parse(argv)
-    if find_spec("jupyterlab") is None:
-        raise WrongCall(
-            "JupyterLab is not installed. It comes with the `lab` extra:\n"
-            f'  {sys.executable} -m pip install "gradclinic[lab]"'
-        )
+    with needing_extra("lab"):
+        from gradclinic.lab.server import serve
+
     lessons = sorted(notebooks_folder().glob("[!.]*.ipynb"))
     if not lessons:
         raise WrongCall(f"there are no lessons in {notebooks_folder()}; install gradclinic again")
@@ -42,9 +39,6 @@ def main(argv: list[str]) -> int:
             "To use another folder: gradclinic lab DIR"
         ) from error
     print(_report(folder, deliveries), flush=True)
-
-    from gradclinic.lab.server import serve
-
     serve(folder / lessons[0].name, options)
     return 0
 
