@@ -472,25 +472,33 @@ curves(
 # - **The zero-weighted term** runs backward through the branch for nothing. And an optimiser skips a
 #   parameter whose `.grad` is None, but not one whose `.grad` is zero.
 #
-# ### Exercise: freeze some layers
+# ### Exercise: freeze what is unused
 #
-# `wrap` freezes the submodules named in `frozen`, and returns the network under DDP. Training then
-# raises, though the loss reaches every other parameter. Repair it, with neither
-# `find_unused_parameters` nor `static_graph`.
+# `wrap` is for a network whose unused parameters you don't know. `loss_of(net)` gives the loss of one
+# batch, and `wrap` tries that once, to freeze exactly what the loss does not reach. It returns the
+# network under DDP, with no gradient left in it. But training raises, and once that is mended, some
+# networks never learn. Repair both faults, with neither `find_unused_parameters` nor `static_graph`.
 
 
 # %% starter="ddp-freeze"
-def wrap(net, frozen):
+def wrap(net, loss_of):
     ddp = DDP(net)
-    for name in frozen:
-        net.get_submodule(name).requires_grad_(False)
+    loss_of(net).backward()
+    for parameter in net.parameters():
+        if parameter.grad is None or not parameter.grad.any():
+            parameter.requires_grad_(False)
+    net.zero_grad()
     return ddp
 
 
 # %% solution="ddp-freeze"
-def wrap(net, frozen):
-    for name in frozen:
-        net.get_submodule(name).requires_grad_(False)
+def wrap(net, loss_of):
+    loss_of(net).backward()
+    for parameter in net.parameters():
+        # Zero is a gradient. Behind a layer that starts at zero, the first one always is.
+        if parameter.grad is None:
+            parameter.requires_grad_(False)
+    net.zero_grad()
     # DDP reads `requires_grad` here, and never again.
     return DDP(net)
 
@@ -783,28 +791,40 @@ lanes(
 #
 # ### Exercise: shards of unequal length
 #
-# `run_epoch` hangs when the ranks' lists of batches differ in length. Repair it, so that every batch is
-# trained on exactly once and all ranks end with the same weights. A hang takes the check a few seconds.
+# `run_epoch` trains, and returns the mean loss over all batches of all ranks. It hangs when the ranks'
+# lists of batches differ in length. Repair it, so that every batch is trained on once and counts once,
+# and all ranks end with the same weights and the same mean. A hang takes the check a few seconds.
 
 
 # %% starter="ddp-uneven"
 def run_epoch(ddp, optimiser, batches):
+    means = []
     for images, masks in batches:
+        loss = criterion(ddp(images)[0], masks)
         optimiser.zero_grad()
-        logits, _ = ddp(images)
-        criterion(logits, masks).backward()
+        loss.backward()
         optimiser.step()
+        total = loss.detach().clone()
+        dist.all_reduce(total)
+        means.append(total.item() / dist.get_world_size())
+    return statistics.mean(means)
 
 
 # %% solution="ddp-uneven"
 def run_epoch(ddp, optimiser, batches):
-    # The steps belong inside too: the final weights are sent as the block ends.
+    losses = []
+    # A rank that has joined answers DDP's all-reduces alone, so ours must wait for the block's end.
     with ddp.join():
         for images, masks in batches:
+            loss = criterion(ddp(images)[0], masks)
             optimiser.zero_grad()
-            logits, _ = ddp(images)
-            criterion(logits, masks).backward()
+            loss.backward()
             optimiser.step()
+            losses.append(loss.item())
+    # A mean of the ranks' means would give the shorter shard's batches more weight.
+    both = torch.tensor([sum(losses), len(losses)])
+    dist.all_reduce(both)
+    return (both[0] / both[1]).item()
 
 
 # %% test="ddp-uneven" points=1
@@ -1029,7 +1049,7 @@ with contextlib.suppress(RuntimeError), diagnose():
 # | the same on some ranks, while the others wait | a branch that depends on the data | `find_unused_parameters=True`, or a zero-weighted term |
 # | an unused layer shrinks | a zero-weighted term, with weight decay | freeze the layer |
 # | no error, and the ranks' weights differ | `ddp.module(x)`; thawing after the wrap; a second backward; a network with no wrapper | call the wrapper; wrap again; detach what the second network reads, and wrap it |
-# | a hang near the end of an epoch | the ranks have different numbers of batches | equal shards, or `with ddp.join():` |
+# | a hang near the end of an epoch | the ranks have different numbers of batches | equal shards, or `with ddp.join():` and no all-reduce of your own inside it |
 #
 # In PyTorch's docs: [DistributedDataParallel](https://docs.pytorch.org/docs/stable/generated/torch.nn.parallel.DistributedDataParallel.html),
 # [how it works inside](https://docs.pytorch.org/docs/stable/notes/ddp.html) and

@@ -126,39 +126,89 @@ raises = dict.fromkeys("abcde", False)
 
 
 # %% right="ddp-freeze"
-def wrap(net, frozen):
-    for name, parameter in net.named_parameters():
-        parameter.requires_grad = name.split(".")[0] not in frozen
+def wrap(net, loss_of):
+    trainable = [p for p in net.parameters() if p.requires_grad]
+    found = torch.autograd.grad(loss_of(net), trainable, allow_unused=True)
+    for parameter, gradient in zip(trainable, found):
+        parameter.requires_grad = gradient is not None
     return nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
 
 
-# %% wrong="ddp-freeze" says="an attribute that nothing reads"
-def wrap(net, frozen):
-    for name in frozen:
-        net.get_submodule(name).requires_grad = False
+# %% right="ddp-freeze"
+def wrap(net, loss_of):
+    loss_of(net).backward()
+    for parameter in net.parameters():
+        if parameter.grad is None:
+            parameter.requires_grad_(False)
+    net.zero_grad(set_to_none=False)
     return DDP(net)
 
 
-# %% wrong="ddp-freeze" says="DDP is told to look for unused parameters"
-def wrap(net, frozen):
-    ddp = DDP(net, find_unused_parameters=True)
-    for name in frozen:
-        net.get_submodule(name).requires_grad_(False)
+# %% wrong="ddp-freeze" says="a gradient of zero is taken for none"
+def wrap(net, loss_of):
+    loss_of(net).backward()
+    for parameter in net.parameters():
+        if parameter.grad is None or not parameter.grad.any():
+            parameter.requires_grad_(False)
+    net.zero_grad()
+    return DDP(net)
+
+
+# %% wrong="ddp-freeze" says="DDP still waits for a gradient"
+def wrap(net, loss_of):
+    ddp = DDP(net)
+    loss_of(net).backward()
+    for parameter in net.parameters():
+        if parameter.grad is None:
+            parameter.requires_grad_(False)
+    net.zero_grad()
     return ddp
 
 
-# %% wrong="ddp-freeze" says="`trunk.weight` moves, and should not"
-def wrap(net, frozen):
-    for name in frozen:
-        net.get_submodule(name).eval()
+# %% wrong="ddp-freeze" says="DDP is told to look for unused parameters"
+def wrap(net, loss_of):
+    loss_of(net).backward()
+    for parameter in net.parameters():
+        if parameter.grad is None:
+            parameter.requires_grad_(False)
+    net.zero_grad()
+    return DDP(net, find_unused_parameters=True)
+
+
+# %% wrong="ddp-freeze" says="the trial's gradients are left"
+def wrap(net, loss_of):
+    loss_of(net).backward()
+    for parameter in net.parameters():
+        if parameter.grad is None:
+            parameter.requires_grad_(False)
     return DDP(net)
 
 
 # %% wrong="ddp-freeze" says="the result is not wrapped"
-def wrap(net, frozen):
-    for name in frozen:
-        net.get_submodule(name).requires_grad_(False)
+def wrap(net, loss_of):
+    loss_of(net).backward()
+    for parameter in net.parameters():
+        if parameter.grad is None:
+            parameter.requires_grad_(False)
+    net.zero_grad()
     return net
+
+
+# %% wrong="ddp-freeze" says="a parameter that was frozen is thawed"
+def wrap(net, loss_of):
+    net.requires_grad_(True)
+    loss_of(net).backward()
+    for parameter in net.parameters():
+        if parameter.grad is None:
+            parameter.requires_grad_(False)
+    net.zero_grad()
+    return DDP(net)
+
+
+# %% wrong="ddp-freeze" says="a parameter that the loss reaches is frozen"
+def wrap(net, loss_of):
+    net.embed.requires_grad_(False)
+    return DDP(net)
 
 
 # %% right="ddp-thaw"
@@ -294,41 +344,106 @@ def tagged_loss(logits, features, masks, tags):
 
 # %% right="ddp-uneven"
 def run_epoch(ddp, optimiser, batches):
-    longest = torch.tensor(len(batches))
+    longest, sums = torch.tensor(len(batches)), torch.zeros(2)
     dist.all_reduce(longest, dist.ReduceOp.MAX)
     for step in range(longest):
         images, masks = batches[step % len(batches)]
+        loss = criterion(ddp(images)[0], masks) * (step < len(batches))
         optimiser.zero_grad()
-        (criterion(ddp(images)[0], masks) * (step < len(batches))).backward()
+        loss.backward()
         optimiser.step()
+        sums += torch.tensor([loss.item(), step < len(batches)])
+    dist.all_reduce(sums)
+    return sums[0] / sums[1]
 
 
 # %% right="ddp-uneven"
 def run_epoch(ddp, optimiser, batches):
+    losses = []
     with ddp.join(divide_by_initial_world_size=False):
         for images, masks in batches:
+            loss = criterion(ddp(images)[0], masks)
             optimiser.zero_grad()
-            criterion(ddp(images)[0], masks).backward()
+            loss.backward()
             optimiser.step()
+            losses.append(loss.item())
+    lists = [None] * dist.get_world_size()
+    dist.all_gather_object(lists, losses)
+    return statistics.mean(sum(lists, []))
 
 
 # %% wrong="ddp-uneven" says="the longer shard's last batches are dropped"
 def run_epoch(ddp, optimiser, batches):
     shortest = torch.tensor(len(batches))
     dist.all_reduce(shortest, dist.ReduceOp.MIN)
+    losses = []
     for images, masks in batches[:shortest]:
+        loss = criterion(ddp(images)[0], masks)
         optimiser.zero_grad()
-        criterion(ddp(images)[0], masks).backward()
+        loss.backward()
         optimiser.step()
+        losses.append(loss.item())
+    both = torch.tensor([sum(losses), len(losses)])
+    dist.all_reduce(both)
+    return (both[0] / both[1]).item()
 
 
 # %% wrong="ddp-uneven" says="the ranks drift apart"
 def run_epoch(ddp, optimiser, batches):
+    losses = []
     with ddp.no_sync():
         for images, masks in batches:
+            loss = criterion(ddp(images)[0], masks)
             optimiser.zero_grad()
-            criterion(ddp(images)[0], masks).backward()
+            loss.backward()
             optimiser.step()
+            losses.append(loss.item())
+    both = torch.tensor([sum(losses), len(losses)])
+    dist.all_reduce(both)
+    return (both[0] / both[1]).item()
+
+
+# %% wrong="ddp-uneven" says="none of your own"
+def run_epoch(ddp, optimiser, batches):
+    losses = []
+    with ddp.join():
+        for images, masks in batches:
+            loss = criterion(ddp(images)[0], masks)
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            total = loss.detach().clone()
+            dist.all_reduce(total)
+            losses.append(total.item() / dist.get_world_size())
+    return statistics.mean(losses)
+
+
+# %% wrong="ddp-uneven" says="each rank returns its own mean"
+def run_epoch(ddp, optimiser, batches):
+    losses = []
+    with ddp.join():
+        for images, masks in batches:
+            loss = criterion(ddp(images)[0], masks)
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            losses.append(loss.item())
+    return statistics.mean(losses)
+
+
+# %% wrong="ddp-uneven" says="the ranks' means are averaged"
+def run_epoch(ddp, optimiser, batches):
+    losses = []
+    with ddp.join():
+        for images, masks in batches:
+            loss = criterion(ddp(images)[0], masks)
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            losses.append(loss.item())
+    mean = torch.tensor(statistics.mean(losses))
+    dist.all_reduce(mean)
+    return mean.item() / dist.get_world_size()
 
 
 # %% right="ddp-case"

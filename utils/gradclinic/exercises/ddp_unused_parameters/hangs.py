@@ -1,5 +1,6 @@
 """Ranks that do not make the same all-reduces."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from gradclinic.exercises.ddp_unused_parameters.training import (
     differing,
     in_step,
     learnt,
+    mask_loss,
     on_ranks,
     sgd,
     shards,
@@ -84,9 +86,10 @@ def branch(answer: Any) -> str:
     "ddp-uneven",
     "Shards of unequal length",
     hints=[
-        "The check's message shows where the longer rank waits. Who should have answered it?",
-        "A rank that has run out of batches must keep answering the others' all-reduces.",
-        "Put the whole loop, not each step, inside `with ddp.join():`.",
+        "Each step makes two kinds of all-reduce. Who answers each, once a rank has no batches?",
+        "Inside `ddp.join()`, a finished rank answers DDP's all-reduces, and no others.",
+        "Put the loop inside `with ddp.join():`, and only keep each loss there. After the block, "
+        "all-reduce the sum of the losses and their number.",
     ],
 )
 def uneven(answer: Any) -> str:
@@ -94,24 +97,59 @@ def uneven(answer: Any) -> str:
         return torch.optim.SGD(net.parameters(), lr=0.2)
 
     start = SegNet(embed=False)
+    nn.init.constant_(start.get_parameter("head.bias"), 4)
 
-    def train(data: list[list[Batch]], rank: int, world_size: int) -> nn.Module:
-        answer(DistributedDataParallel(start), plain(start), data[rank])
-        return start
+    def train(data: list[list[Batch]], rank: int, world_size: int) -> tuple[nn.Module, Any]:
+        mean = answer(DistributedDataParallel(start), plain(start), data[rank])
+        return start, mean.detach() if isinstance(mean, Tensor) else mean
 
-    hang = "One rank has run out of batches, and no longer answers the other's all-reduces."
+    def alone(data: list[list[Batch]], **options: Any) -> tuple[nn.Module, list[Tensor]]:
+        """The network at the end, and each rank's losses."""
+        seen: dict[int, Tensor] = {}
+
+        def noted(net: nn.Module, batch: Batch) -> Tensor:
+            seen[id(batch)] = mask_loss(net, batch)
+            return seen[id(batch)]
+
+        net = train_alone(start, data, noted, optimiser=plain, **options)
+        return net, [torch.stack([seen[id(batch)] for batch in shard]).detach() for shard in data]
+
+    hang = (
+        "One rank has run out of batches, and no longer answers the other's all-reduces. Inside "
+        "`ddp.join()` it would answer DDP's, and none of your own."
+    )
     for data in shards(2, 4), shards(3, 2):
-        nets = on_ranks(partial(train, data), hang=hang)
+        # The shards' losses must differ, or a mean with the wrong weights would not show.
+        for _, masks in min(data, key=len):
+            masks.zero_()
+        nets, means = zip(*on_ranks(partial(train, data), hang=hang), strict=True)
         in_step(nets, f"All ranks must end with the weights of the last to finish. {BYPASSED}")
         shortest = min(map(len, data))
-        cut = train_alone(start, [shard[:shortest] for shard in data], optimiser=plain)
-        if not differing(nets[0], cut):
+        if not differing(nets[0], alone([shard[:shortest] for shard in data])[0]):
             raise Miss(
                 "the longer shard's last batches are dropped",
                 "That ends the hang, and is a fair choice elsewhere. Here every batch must count.",
             )
-        by_active = train_alone(start, data, optimiser=plain, count_finished_ranks=False)
-        if differing(nets[0], by_active):
-            why = f"Every batch must be trained on exactly once. {EACH_STEP}"
-            learnt(nets[0], start, train_alone(start, data, optimiser=plain), why)
-    return "A rank that finishes early answers with zeros, and is sent the final weights."
+        wanted, losses = alone(data, count_finished_ranks=False)
+        if differing(nets[0], wanted):
+            wanted, losses = alone(data)
+        learnt(nets[0], start, wanted, f"Every batch must be trained on exactly once. {EACH_STEP}")
+        _require_the_mean(means, losses)
+    return "A finished rank answers DDP with zeros, and your all-reduce waits until all are done."
+
+
+def _require_the_mean(returned: Sequence[object], losses: list[Tensor]) -> None:
+    wanted, own = torch.cat(losses).mean(), torch.stack([each.mean() for each in losses])
+    got = torch.tensor([expect.number(mean, "the mean loss") for mean in returned])
+    if expect.agree(got, wanted.expand_as(got)):
+        return
+    if expect.agree(got, own):
+        raise Miss("each rank returns its own mean", "The other rank's batches must count too.")
+    if expect.agree(got[0], own.mean()):
+        raise Miss(
+            "the ranks' means are averaged",
+            f"Expected {wanted:.3f}, and got {got[0]:.3f}. The ranks have {len(losses[0])} and "
+            f"{len(losses[1])} batches, so that gives the shorter shard's batches more weight.",
+        )
+    for mean in got:
+        expect.close(mean, wanted, "the mean loss", "Each batch of each rank counts once.")

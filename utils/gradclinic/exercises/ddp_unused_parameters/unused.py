@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,15 +15,17 @@ from gradclinic.exercises.ddp_unused_parameters.training import (
     UNFINISHED,
     Batch,
     SegNet,
-    criterion,
     in_step,
     learnt,
     listed,
+    mask_loss,
     on_ranks,
     sgd,
     shards,
     train_alone,
 )
+
+_FROZEN_ALREADY = "trunk.bias"
 
 
 @lesson.build(
@@ -149,56 +152,79 @@ def which_loss(answer: Any) -> str:
     return "What counts is a path in the graph, not whether the value matters."
 
 
+def _wrongly_wrapped(ddp: object, net: nn.Module, frozen: set[str]) -> tuple[str, str] | None:
+    """A miss's headline and explanation. Trainable layers that should not be are left to DDP."""
+    if not isinstance(ddp, DistributedDataParallel):
+        return "the result is not wrapped", f"Expected a DDP, got {type(ddp).__name__}."
+    if ddp.find_unused_parameters or ddp.static_graph:
+        return "DDP is told to look for unused parameters", (
+            "That can end the error, but a layer that DDP has listed keeps its place in a bucket "
+            "and is sent at every step. The trial shows which they are: tell DDP in time."
+        )
+    parameters = dict(net.named_parameters())
+    if parameters[_FROZEN_ALREADY].requires_grad:
+        return "a parameter that was frozen is thawed", f"Its owner had frozen `{_FROZEN_ALREADY}`."
+    if odd := [name for name, p in parameters.items() if not (p.requires_grad or name in frozen)]:
+        if parameters["head.weight"].any():
+            return "a parameter that the loss reaches is frozen", f"{listed(odd)} must learn."
+        return "a gradient of zero is taken for none", (
+            f"This network's head starts at zero, so the first gradient of {listed(odd)} is zero. "
+            "The loss does reach it, and from the second step on it would learn."
+        )
+    if any(p.grad is not None and p.grad.any() for p in parameters.values()):
+        return "the trial's gradients are left", "A first step could add them to its own."
+    return None
+
+
 @lesson.repair(
     "ddp-freeze",
-    "Freeze some layers",
+    "Freeze what is unused",
     hints=[
-        "When does DDP decide which parameters it will wait for?",
-        "It looks at `requires_grad` once, in its constructor.",
-        "Move the loop above the line that wraps.",
+        "When does DDP decide which parameters it will wait for? And what does a zero in `.grad` "
+        "say about the path to a parameter?",
+        "DDP looks at `requires_grad` once, in its constructor. A gradient of zero has arrived, "
+        "and the next may not be zero.",
+        "Freeze only where `.grad` is None, and wrap last.",
     ],
 )
 def freeze(answer: Any) -> str:
-    start, data = SegNet(), shards(3, 3)
-    choices: list[list[str]] = [["trunk"], ["embed", "trunk"], []]
+    def features_loss(net: nn.Module, batch: Batch) -> Tensor:
+        features: Tensor = net(batch[0])[1]
+        return features.square().mean()
 
-    def loss(net: nn.Module, batch: Batch) -> Tensor:
-        logits, features = net(batch[0])
-        return criterion(logits, batch[1]) + features.square().mean()
+    data, usual = shards(3, 3), SegNet()
+    usual.get_parameter(_FROZEN_ALREADY).requires_grad_(False)
+    zero_head = copy.deepcopy(usual)
+    nn.init.zeros_(zero_head.head.weight)
+    cases = [
+        (usual, mask_loss, "embed"),
+        (usual, features_loss, "head"),
+        (zero_head, mask_loss, "embed"),
+    ]
 
     def train(rank: int, world_size: int) -> list[nn.Module] | tuple[str, str]:
         nets: list[nn.Module] = []
-        for frozen in choices:
-            nets.append(copy.deepcopy(start))
-            ddp = answer(nets[-1], list(frozen))
-            if not isinstance(ddp, DistributedDataParallel):
-                return "the result is not wrapped", f"Expected a DDP, got {type(ddp).__name__}."
-            if ddp.find_unused_parameters or ddp.static_graph:
-                return "DDP is told to look for unused parameters", (
-                    "That can end the error, but a layer that DDP has listed keeps its place in a "
-                    "bucket and is sent at every step. You know which they are: tell DDP in time."
-                )
-            for layer in map(nets[-1].get_submodule, frozen):
-                if hasattr(layer, "requires_grad") and next(layer.parameters()).requires_grad:
-                    return "the layers are not frozen", (
-                        "Assigning to a module's `requires_grad` makes an attribute that nothing "
-                        "reads. The method `requires_grad_(False)` reaches its parameters."
-                    )
-            optimiser = sgd(nets[-1])
+        for start, loss, idle in cases:
+            net = copy.deepcopy(start)
+            ddp = answer(net, partial(loss, batch=data[rank][0]))
+            frozen = {_FROZEN_ALREADY, f"{idle}.weight", f"{idle}.bias"}
+            if fault := _wrongly_wrapped(ddp, net, frozen):
+                return fault
+            optimiser = sgd(net)
             for batch in data[rank]:
                 optimiser.zero_grad()
                 loss(ddp, batch).backward()
                 optimiser.step()
+            nets.append(net)
         return nets
 
-    results = on_ranks(train, unfinished="DDP listed the layers while they were still trainable.")
+    results = on_ranks(train, unfinished="DDP listed a layer that the loss does not reach.")
     if isinstance(results[0], tuple):
         raise Miss(*results[0])
-    for frozen, *nets in zip(choices, *results, strict=True):
+    for (start, loss, idle), *nets in zip(cases, *results, strict=True):
         in_step(nets, "A layer that was frozen at the wrap is never averaged.")
-        wanted = copy.deepcopy(start)
-        for name in frozen:
-            wanted.get_submodule(name).requires_grad_(False)
-        why = f"With frozen={frozen}, just those layers must stay as they are."
-        learnt(nets[0], start, train_alone(wanted, data, loss), why)
+        why = (
+            f"This loss does not reach `{idle}`, which must not move. The trial takes no step."
+        )
+        learnt(nets[0], start, train_alone(start, data, loss), why)
     return "DDP never lists the frozen layers, so it neither waits for them nor sends them."
