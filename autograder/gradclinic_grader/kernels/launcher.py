@@ -122,6 +122,9 @@ def _environment() -> dict[str, str]:
         "OMP_NUM_THREADS": "1",
         "MKL_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
+        # Or conda's OpenMP registers each fork in /dev/shm by its pid, which is 1 for every
+        # isolated kernel, and aborts the second.
+        "KMP_INIT_AT_FORK": "FALSE",
         "CUDA_VISIBLE_DEVICES": "-1",
         "GRADCLINIC_DEVICE": "cpu",
         "MPLBACKEND": "agg",
