@@ -44,6 +44,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'gradclinic' has no attribute {name!r}")
+    # Before the import, which a torch from outside the range may well break.
+    import_module("gradclinic.torch_range").say_once()
     value = globals()[name] = getattr(import_module(f"gradclinic.{_HOMES[name]}"), name)
     return value
 

@@ -1,6 +1,7 @@
 """Where notebooks are examined: on this machine's cores, or on a Dask cluster's."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 
 import psutil
 
+from gradclinic import torch_range
 from gradclinic.commands import WrongCall
 from gradclinic_grader.grading.editions import library_digest
 from gradclinic_grader.grading.examination import Findings, Job, examine
@@ -28,6 +30,7 @@ class Workers:
 @contextmanager
 def local_workers(jobs: int | None) -> Iterator[Workers]:
     """Threads suffice: each only waits for a kernel."""
+    torch_range.say_once()
     count, launcher = jobs or _cores_with_memory(), Launcher()
     pool = ThreadPoolExecutor(count)
     try:
@@ -56,6 +59,9 @@ def cluster_workers(address: str, jobs: int | None) -> Iterator[Workers]:
         except TimeoutError:
             raise WrongCall(f"{address} has no workers; start `dask worker {address}`") from None
         _require_the_same_checks(client.run(_digest_probe()))
+        for version in set(client.run(torch_range.installed).values()):
+            if notice := torch_range.notice(version):
+                print(f"On the cluster: {notice}", file=sys.stderr)
         executor, digest = client.get_executor(pure=False), library_digest()
 
         def window() -> int:

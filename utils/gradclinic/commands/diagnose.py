@@ -8,6 +8,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
+from gradclinic import torch_range
 from gradclinic.commands import WrongCall
 
 
@@ -18,6 +19,8 @@ def main(argv: list[str]) -> int:
         raise WrongCall("name a script, as in: gradclinic diagnose train.py")
     _refuse_what_is_no_script(Path(command[0]))
     target = _writable(options.json, Path(command[0])) if options.json else None
+
+    torch_range.say_once()
 
     from gradclinic.diagnosis import report
     from gradclinic.diagnosis.launching import run_on_ranks

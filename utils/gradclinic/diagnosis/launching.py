@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+from gradclinic import torch_range
 from gradclinic.diagnosis.script import INTERRUPTED, Script, run_watched
 
 _GRACE_SECONDS = 20
@@ -60,6 +61,7 @@ be_a_rank(sys.argv[1])
 
 
 def be_a_rank(folder: str) -> None:
+    torch_range.count_as_said()
     script = pickle.loads(Path(folder, "script").read_bytes())
     sys.exit(run_watched(script, Path(folder)))
 

@@ -14,6 +14,7 @@ import numpy
 import torch
 
 import gradclinic
+from gradclinic import torch_range
 from gradclinic.checking import catalogue, judging, progress_file
 from gradclinic.pictures import plots
 from gradclinic_grader.kernels import channel
@@ -29,6 +30,7 @@ _OUR_PACKAGES = ("checking", "exercises", "diagnosis", "graph", "parallel", "pic
 
 class Server:
     def __init__(self) -> None:
+        torch_range.count_as_said()  # the teacher is told, and not each student
         self._shell = GradingShell.create()
         self._is_warm = False
         colab.stand_in()

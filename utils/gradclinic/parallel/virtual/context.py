@@ -22,6 +22,7 @@ from gradclinic.parallel.virtual import (
 from gradclinic.parallel.virtual.machine import CPU, machine
 from gradclinic.parallel.virtual.mode import VirtualDevices
 from gradclinic.patches import Patches, UnknownTorch
+from gradclinic.torch_range import SUPPORTED
 
 MOST = 64
 
@@ -88,7 +89,7 @@ def _simulation(n: int, memory: torch.device) -> Iterator[None]:
         except Exception as error:
             raise UnknownTorch(
                 f"virtual_gpus does not recognise the internals of torch {torch.__version__}: "
-                f"{error}. Install a torch from 2.10 to 2.14, or a newer gradclinic."
+                f"{error}. Install a torch from {SUPPORTED}, or a newer gradclinic."
             ) from error
         with machine.fitted(n, memory), VirtualDevices():
             yield
