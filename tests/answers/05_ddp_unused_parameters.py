@@ -129,7 +129,7 @@ raises = dict.fromkeys("abcde", False)
 def wrap(net, loss_of):
     trainable = [p for p in net.parameters() if p.requires_grad]
     found = torch.autograd.grad(loss_of(net), trainable, allow_unused=True)
-    for parameter, gradient in zip(trainable, found):
+    for parameter, gradient in zip(trainable, found, strict=True):
         parameter.requires_grad = gradient is not None
     return nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
 
