@@ -62,7 +62,6 @@ class _Worker:
         self._token, self._id = token, arguments["worker_id"]
         self._queue, self._collate = arguments["data_queue"], arguments["collate_fn"]
         self._init, self._batched = arguments["init_fn"], arguments["auto_collation"]
-        self._dataset = arguments["dataset"]
         self._notes, self._has_news = WorkerNotes(), True
         self._origins = Origins()
         self._tracer = LineTracer(self._after_line, _TRACED_LINES)
@@ -76,6 +75,12 @@ class _Worker:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._queue, name)
+
+    @property
+    def _dataset(self) -> Any:
+        """Not from the loop's arguments: torch 2.14 hands it over in another form."""
+        info: Any = torch.utils.data.get_worker_info()
+        return info.dataset
 
     def start(self, worker_id: int) -> None:
         self._look_at_generators()
