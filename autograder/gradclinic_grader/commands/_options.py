@@ -2,10 +2,7 @@
 
 import argparse
 import sys
-from contextlib import AbstractContextManager
 from pathlib import Path
-
-from gradclinic.commands._extras import needing_extra
 
 
 def add_course_option(parser: argparse.ArgumentParser) -> None:
@@ -14,9 +11,11 @@ def add_course_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def classroom_extra() -> AbstractContextManager[None]:
-    """Needless: `main` already runs every subcommand inside this."""
-    return needing_extra("classroom")
+def add_handout_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--lesson", action="append", metavar="NAME", help="default: all of them")
+    add("--hints", type=int, choices=range(4), default=3, help="how many an exercise keeps")
+    add_course_option(parser)
 
 
 def printable(text: str) -> str:

@@ -4,17 +4,15 @@ import argparse
 from pathlib import Path
 
 from gradclinic.commands import WrongCall
-from gradclinic_grader.commands._options import add_course_option
+from gradclinic_grader.commands._options import add_handout_options
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="gradclinic-grader release", description=__doc__)
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="DIR", help="new, or from an earlier release")
-    add("--lesson", action="append", metavar="NAME", help="default: all of them")
-    add("--hints", type=int, choices=range(4), default=3, help="how many an exercise keeps")
     add("--nbgrader", action="store_true", help="write a ready nbgrader course instead")
-    add_course_option(parser)
+    add_handout_options(parser)
     args = parser.parse_args(argv)
 
     from gradclinic_grader.course import load_course

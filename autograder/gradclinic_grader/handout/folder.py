@@ -1,6 +1,7 @@
 """Write the folder that a class is handed. It never replaces a file that is someone's work."""
 
 import copy
+import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -30,20 +31,24 @@ The install brings PyTorch, which takes from 1 to 6 GB. Every lesson runs withou
 you need only the second line and the last. When your teacher sends a new `.whl` file, install it
 in the same way.
 
-In Colab, open a notebook, upload the `.whl` file, and run `%pip install "./{wheel}"` first.
+To work in Colab instead, ask your teacher for the Colab edition, which needs no install.
 
 Write each answer in the cell that begins `# Exercise:`, and run the `check` cell below it.{hints}
 Save the notebook, and hand in the `.ipynb` file.
 """
 
 
-def write_handout(course: Course, lessons: Sequence[Lesson], out: Path, hints: int) -> None:
+def require_students_folder(out: Path) -> None:
     if any(out.resolve() == folder.resolve() for folder in lesson_folders()):
         raise WrongCall(f"{out} holds the course's own notebooks; name another folder")
     if private := [
         name for name in ("source", "solutions", "course.toml") if (out / name).exists()
     ]:
         raise WrongCall(f"{out} holds {private[0]}, which is not for students; name another folder")
+
+
+def write_handout(course: Course, lessons: Sequence[Lesson], out: Path, hints: int) -> None:
+    require_students_folder(out)
     # An earlier release's lessons are brought up to date too: one library serves them all.
     earlier = [each for each in course.lessons.values() if (out / f"{each.name}.ipynb").exists()]
     notebooks = {lesson.name: for_a_class(lesson) for lesson in (*earlier, *lessons)}
@@ -63,13 +68,17 @@ def for_a_class(lesson: Lesson) -> NotebookNode:
 
 def wheel_with(course: Course, notebooks: dict[str, NotebookNode], hints: int) -> Wheel:
     texts = {name: nbformat.writes(notebooks[name]) + "\n" for name in sorted(notebooks)}
-    return learners_wheel(course, texts, hints)
+    return learners_wheel(course, texts, hints, notebooks=texts)
 
 
 def keep_work(notebooks: Iterable[tuple[Path, NotebookNode]]) -> None:
     for path, notebook in notebooks:
         if state_of(path, notebook) is State.WORKED_IN:
             raise WrongCall(f"{path} has been worked in. Move it away, or name another folder")
+        in_colab = "colab" in notebook.metadata
+        if path.exists() and in_colab != ("colab" in json.loads(path.read_bytes())["metadata"]):
+            other = "JupyterLab" if in_colab else "Colab"
+            raise WrongCall(f"{path} is the edition for {other}; name another folder")
 
 
 def write_library(folder: Path, wheel: Wheel, hints: int) -> None:
@@ -77,7 +86,7 @@ def write_library(folder: Path, wheel: Wheel, hints: int) -> None:
     if note.exists() and not note.read_bytes().startswith(_HEADING.encode()):
         raise WrongCall(f"{note} is not from a release. Move it away, or name another folder")
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / wheel.name).write_bytes(wheel.data)
+    (folder / wheel.name).write_bytes(wheel.zipped())
     for older in folder.glob(PATTERN):  # it may have the hints that this one leaves out
         if older.name != wheel.name:
             older.unlink()

@@ -6,7 +6,7 @@ import io
 import re
 import tomllib
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -23,13 +23,25 @@ _PACKAGE = Path(gradclinic.__file__).resolve().parent
 @dataclass(frozen=True)
 class Wheel:
     name: str
-    data: bytes
+    files: Mapping[str, bytes]
+
+    def zipped(self, compression: int = zipfile.ZIP_DEFLATED) -> bytes:
+        packed = io.BytesIO()
+        with zipfile.ZipFile(packed, "w") as wheel:
+            for name, data in self.files.items():
+                entry = zipfile.ZipInfo(name)  # undated, so that a release can be repeated exactly
+                entry.external_attr = 0o100644 << 16
+                wheel.writestr(entry, data, compression)
+        return packed.getvalue()
 
 
-def learners_wheel(course: Course, notebooks: Mapping[str, str], hints: int) -> Wheel:
-    """`notebooks` are the lessons handed out, by name, as the text of their files."""
-    files = dict(_library(course, set(notebooks), hints))
-    files |= {f"gradclinic/notebooks/{n}.ipynb": text.encode() for n, text in notebooks.items()}
+def learners_wheel(
+    course: Course, lessons: Iterable[str], hints: int, notebooks: Mapping[str, str] | None = None
+) -> Wheel:
+    """The library for `lessons`. `notebooks`, as text by name, are for `gradclinic lab` to copy."""
+    files = dict(_library(course, set(lessons), hints))
+    for name, text in (notebooks or {}).items():
+        files[f"gradclinic/notebooks/{name}.ipynb"] = text.encode()
     # pip would skip a wheel with the version that it has, so each handout has its own. It is no
     # local version, since a "+" in a file's name does not survive every upload.
     content = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()
@@ -38,13 +50,7 @@ def learners_wheel(course: Course, notebooks: Mapping[str, str], hints: int) -> 
     files |= {f"{info}/{name}": text.encode() for name, text in _about(version).items()}
     record = [f"{name},sha256={_checksum(data)},{len(data)}\n" for name, data in files.items()]
     files[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w") as wheel:
-        for name, data in files.items():
-            entry = zipfile.ZipInfo(name)  # undated, so that a release can be repeated exactly
-            entry.external_attr = 0o100644 << 16
-            wheel.writestr(entry, data, zipfile.ZIP_DEFLATED)
-    return Wheel(f"gradclinic-{version}-py3-none-any.whl", packed.getvalue())
+    return Wheel(f"gradclinic-{version}-py3-none-any.whl", files)
 
 
 def _library(course: Course, released: set[str], hints: int) -> Iterator[tuple[str, bytes]]:

@@ -5,10 +5,12 @@ import difflib
 import json
 import re
 import zlib
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from typing import Any
 
+from gradclinic_grader.colab.in_the_runtime import _set_up_gradclinic
 from gradclinic_grader.submissions import limits
 from gradclinic_grader.submissions.limits import Unreadable
 from gradclinic_grader.submissions.python_code import analyse, joined
@@ -78,12 +80,23 @@ def read_notebook(data: bytes, is_script: bool = False) -> NotebookFile:
         notebook.repairs.append("the file is a Python script, not a notebook")
     else:
         notebook.cells = _json_cells(text, notebook)
+    notebook.cells = list(_without_colab_set_up(notebook.cells))
     if not notebook.cells and notebook.is_damaged:
         raise Unreadable("is damaged or cut short, and no cell in it can be read")
     if len(notebook.cells) > limits.CELLS:
         raise Unreadable(f"has {len(notebook.cells):,} cells, and the limit is {limits.CELLS:,}")
     _limit_code(sum(len(cell.source) for cell in notebook.cells if cell.is_code))
     return notebook
+
+
+def _without_colab_set_up(cells: list[Cell]) -> Iterator[Cell]:
+    """The grader has its own library. What a student typed into that cell is theirs, and stays."""
+    name = _set_up_gradclinic.__name__
+    for cell in cells:
+        if name not in cell.source or len(cell.source) > limits.CODE_CHARACTERS:
+            yield cell
+        elif theirs := [s for s in analyse(cell.source).statements if name not in s.binds | s.uses]:
+            yield replace(cell, source=joined(theirs))
 
 
 def _limit_code(characters: int) -> None:

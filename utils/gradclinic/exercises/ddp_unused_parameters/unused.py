@@ -223,8 +223,6 @@ def freeze(answer: Any) -> str:
         raise Miss(*results[0])
     for (start, loss, idle), *nets in zip(cases, *results, strict=True):
         in_step(nets, "A layer that was frozen at the wrap is never averaged.")
-        why = (
-            f"This loss does not reach `{idle}`, which must not move. The trial takes no step."
-        )
+        why = f"This loss does not reach `{idle}`, which must not move. The trial takes no step."
         learnt(nets[0], start, train_alone(start, data, loss), why)
     return "DDP never lists the frozen layers, so it neither waits for them nor sends them."

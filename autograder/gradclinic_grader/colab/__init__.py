@@ -1,0 +1,1 @@
+"""The Colab edition: notebooks that each set themselves up."""

@@ -1,0 +1,75 @@
+"""A lesson's notebook as Colab wants it, and a folder of them."""
+
+import copy
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from nbformat import NotebookNode, from_dict
+from nbformat.v4 import new_code_cell
+
+from gradclinic_grader.authoring.notebooks import digest
+from gradclinic_grader.authoring.writing import write
+from gradclinic_grader.colab.repository import Repository
+from gradclinic_grader.colab.set_up_cell import carrying, installing_from
+from gradclinic_grader.course import Course, Lesson
+from gradclinic_grader.handout.folder import for_a_class, keep_work, require_students_folder
+from gradclinic_grader.handout.wheel import learners_wheel
+
+_LESSON_LINK = re.compile(r"\[([^\[\]]*)\]\(([\w-]+)\.ipynb(?:#[^)]*)?\)")
+
+
+def write_edition(
+    course: Course,
+    lessons: Sequence[Lesson],
+    out: Path,
+    *,
+    hints: int,
+    model_answers: bool,
+    repository: Repository | None,
+) -> dict[str, str]:
+    """Write the notebooks, and return the "Open in Colab" link of each that has one."""
+    require_students_folder(out)
+    base = repository.links_to(out) if repository else None
+    there = {lesson.name for lesson in lessons} | {path.stem for path in out.glob("*.ipynb")}
+    links = {name: f"{base}{name}.ipynb" for name in course.lessons if base and name in there}
+    cells: dict[frozenset[str], str] = {}  # packing is slow, and most lessons share one library
+    notebooks = {}
+    for lesson in lessons:
+        # A notebook holds its own private checks, and not next week's.
+        private = course.private.intersection(lesson.points)
+        if repository and not carries_library(course, lesson, hints):
+            set_up = installing_from(repository.url)
+        else:
+            if private not in cells:
+                cells[private] = carrying(learners_wheel(course, [lesson.name], hints))
+            set_up = cells[private]
+        notebook = copy.deepcopy(lesson.learner) if model_answers else for_a_class(lesson)
+        notebooks[out / f"{lesson.name}.ipynb"] = _for_colab(notebook, set_up, links)
+    keep_work(notebooks.items())
+    for path, notebook in notebooks.items():
+        write(path, notebook)
+    return {lesson.name: links[lesson.name] for lesson in lessons if lesson.name in links}
+
+
+def carries_library(course: Course, lesson: Lesson, hints: int) -> bool:
+    """Whether a repository's library would not do: it has every hint, and no private check."""
+    return hints < 3 or not course.private.isdisjoint(lesson.points)
+
+
+def _for_colab(notebook: NotebookNode, set_up: str, links: Mapping[str, str]) -> NotebookNode:
+    def relink(link: re.Match[str]) -> str:
+        # In Colab a notebook has no neighbours, so a link to one would lead nowhere.
+        return f"[{link[1]}]({links[link[2]]})" if link[2] in links else link[1]
+
+    folded = {"cellView": "form", "jupyter": {"source_hidden": True}}
+    metadata = {"gradclinic": {"role": "setup"}, **folded}
+    notebook.cells.insert(0, new_code_cell(set_up, id="colab-set-up", metadata=metadata))
+    for cell in notebook.cells:
+        cell.metadata.id = cell.id  # where Colab looks for it, and keeps it
+        if cell.metadata.gradclinic.role == "text":
+            cell.source = _LESSON_LINK.sub(relink, cell.source)
+    notebook.metadata.accelerator = "GPU"
+    notebook.metadata.colab = from_dict({"gpuType": "T4", "provenance": [], "toc_visible": True})
+    notebook.metadata.gradclinic.digest = digest(notebook.cells)
+    return notebook

@@ -1,0 +1,37 @@
+"""The text of a Colab notebook's first cell."""
+
+import base64
+import inspect
+import lzma
+import zipfile
+
+from gradclinic_grader.colab.in_the_runtime import _set_up_gradclinic
+from gradclinic_grader.handout.wheel import Wheel
+
+# Colab shows these lines as a form, in place of the code.
+_FORM = """\
+# @title Run this cell first: it sets up Autograd Clinic { display-mode: "form" }
+# @markdown Run it again whenever the runtime restarts. If Colab has no GPU for you, go on without.
+# @markdown
+# @markdown Your answers are kept only in the notebook: choose **File > Save a copy in Drive**.
+# @markdown To hand it in, choose **File > Download > Download .ipynb**.
+# @markdown
+# @markdown A terminal command runs in a cell, after a `!`: `!gradclinic explain "a message"`.
+"""
+_WIDTH = 200
+
+
+def carrying(wheel: Wheel) -> str:
+    # One stream for all the files takes half the room of a wheel's own compression.
+    packed = base64.b64encode(lzma.compress(wheel.zipped(zipfile.ZIP_STORED))).decode()
+    lines = "\n".join(packed[at : at + _WIDTH] for at in range(0, len(packed), _WIDTH))
+    return _calling(f'library="""{wheel.name}\n{lines}\n"""')
+
+
+def installing_from(repository: str) -> str:
+    return _calling(f"repository={repository!r}")
+
+
+def _calling(argument: str) -> str:
+    code = inspect.getsource(_set_up_gradclinic)
+    return f"{_FORM}\n\n{code}\n\n{_set_up_gradclinic.__name__}({argument})"
