@@ -84,7 +84,8 @@ check("start-cut", line)
 hint("start-cut")
 
 # %% [markdown]
-# What you have solved is remembered, also after a restart.
+# What you have solved is remembered, also after a restart of the kernel. Names such as `progress`
+# are not, so after a restart, run the notebook's first code cell again.
 
 # %%
 progress()

@@ -1,56 +1,28 @@
 import csv
-import os
-import secrets
-import shutil
-import subprocess
 import sys
-import time
+from contextlib import ExitStack
 
 import pytest
-from jupyter_server.serverapp import list_running_servers
 
+from browser import open_page
 from gradclinic_grader.commands import main
 from grading.tiny import NAME, work
+from lab_server import serving
 
 pytestmark = pytest.mark.slow
-playwright = pytest.importorskip("playwright.sync_api")
-BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
+LAB = [sys.executable, "-m", "jupyterlab", "--allow-root"]
 
 
 @pytest.fixture
 def page():
-    if BROWSER is None:
-        pytest.skip("needs chromium on PATH")
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=BROWSER).new_page()
-        page.set_default_timeout(90_000)
-        # Formgrader's pages would fetch MathJax from the web.
-        page.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
+    with open_page() as page:
         yield page
 
 
 @pytest.fixture
 def start_lab(tmp_path):
-    started = []
-
-    def start(folder):
-        home = {f"JUPYTER_{name}_DIR": str(tmp_path / name) for name in ("RUNTIME", "CONFIG")}
-        options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
-        lab = subprocess.Popen(
-            [sys.executable, "-m", "jupyterlab", *options],
-            cwd=folder,
-            env=os.environ | home | {"JUPYTER_TOKEN": secrets.token_hex()},
-        )
-        started.append(lab)
-        while not (servers := list(list_running_servers(str(tmp_path / "RUNTIME")))):
-            assert lab.poll() is None
-            time.sleep(0.2)
-        return servers[0]
-
-    yield start
-    for lab in started:
-        lab.kill()
-        lab.wait()
+    with ExitStack() as servers:
+        yield lambda folder: servers.enter_context(serving(LAB, folder, tmp_path / "home"))
 
 
 def test_a_mark_made_in_formgrader_survives_grading_and_reaches_the_export(room, start_lab, page):
@@ -58,11 +30,11 @@ def test_a_mark_made_in_formgrader_survives_grading_and_reaches_the_export(room,
     room.grade(ann=work(written=written, triple="def triple(x):\n    return x"))
     server = start_lab(room.folder.course)
 
-    page.goto(f"{server['url']}lab?token={server['token']}")
+    page.goto(f"{server.url}lab?token={server.token}")
     page.get_by_role("menuitem", name="Nbgrader").click()
     page.get_by_role("menuitem", name="Formgrader").click()
     page.frame_locator("iframe").get_by_text(NAME).first.wait_for()
-    page.goto(f"{server['url']}formgrader/gradebook/{NAME}/{NAME}")
+    page.goto(f"{server.url}formgrader/gradebook/{NAME}/{NAME}")
     page.get_by_role("link", name="Submission #1").click()
     page.wait_for_function("document.querySelector('#tiny-negate')?.placeholder === '4'")
     page.wait_for_load_state("networkidle")

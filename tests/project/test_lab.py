@@ -1,16 +1,14 @@
 import json
 import os
-import subprocess
 import sys
-import time
 from pathlib import Path
 from types import SimpleNamespace
-from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
 from gradclinic.bundled import notebooks_folder
 from gradclinic.commands import lab, main
+from lab_server import serving
 
 
 @pytest.fixture
@@ -68,34 +66,11 @@ def test_a_real_server_opens_the_first_lesson_on_this_python(tmp_path):
     stranger.mkdir(parents=True)
     spec = {"argv": ["another-python"], "display_name": "Another", "language": "python"}
     (stranger / "kernel.json").write_text(json.dumps(spec), encoding="utf-8")
-    environment = {
-        **os.environ,
-        "JUPYTER_PATH": str(tmp_path / "data"),
-        "JUPYTER_DATA_DIR": str(tmp_path / "data"),
-        "JUPYTER_CONFIG_DIR": str(tmp_path / "config"),
-        "JUPYTER_RUNTIME_DIR": str(tmp_path / "runtime"),
-    }
-    command = [sys.executable, "-m", "gradclinic", "lab", "my wörk", "--no-browser"]
-    server = subprocess.Popen([*command, "--ip=127.0.0.1"], cwd=tmp_path, env=environment)
-    try:
-        deadline = time.monotonic() + 180
-        while not list(tmp_path.glob("runtime/jpserver-*-open.html")):
-            assert server.poll() is None and time.monotonic() < deadline
-            time.sleep(0.1)
-        (announcement,) = tmp_path.glob("runtime/jpserver-*.json")
-        address = json.loads(announcement.read_text(encoding="utf-8"))
-
-        def get(path):
-            headers = {"Authorization": f"token {address['token']}"}
-            request = Request(address["url"] + path, headers=headers)
-            with build_opener(ProxyHandler({})).open(request, timeout=120) as response:
-                return response.url, response.read()
-
+    variables = os.environ | {"JUPYTER_PATH": str(tmp_path / "data")}
+    command = [sys.executable, "-m", "gradclinic", "lab", "my wörk"]
+    with serving(command, tmp_path, tmp_path, variables) as server:
         first = min(notebooks_folder().glob("*.ipynb")).name
-        assert f"/lab/tree/{first}" in get("")[0]
-        assert get(f"files/{first}")[1] == (tmp_path / "my wörk" / first).read_bytes()
-        kernel = json.loads(get("api/kernelspecs/python3")[1])
+        assert f"/lab/tree/{first}" in server.get("")[0]
+        assert server.get(f"files/{first}")[1] == (tmp_path / "my wörk" / first).read_bytes()
+        kernel = json.loads(server.get("api/kernelspecs/python3")[1])
         assert kernel["spec"]["argv"][0] == sys.executable
-    finally:
-        server.terminate()
-        server.wait(timeout=120)

@@ -1,5 +1,6 @@
 """Run JupyterLab on the learner's folder, with this Python as its kernel."""
 
+import json
 import os
 import sysconfig
 from pathlib import Path
@@ -9,6 +10,9 @@ from urllib.parse import quote
 from ipykernel.kernelspec import write_kernel_spec
 from jupyterlab.labapp import LabApp
 
+# Or a question about Jupyter's news covers a corner of the first lesson.
+_PAGE = {"disabledExtensions": {"@jupyterlab/apputils-extension:announcements": True}}
+
 
 def serve(notebook: Path, options: list[str]) -> None:
     """Serve the folder of `notebook`, open at it, until the user stops the server."""
@@ -17,6 +21,9 @@ def serve(notebook: Path, options: list[str]) -> None:
         # environment under that name, and Jupyter looks in JUPYTER_PATH first.
         write_kernel_spec(Path(data, "kernels", "python3"))
         _put_first("JUPYTER_PATH", data)
+        Path(data, "labconfig").mkdir()
+        Path(data, "labconfig", "page_config.json").write_text(json.dumps(_PAGE), encoding="utf-8")
+        _put_first("JUPYTER_CONFIG_PATH", data)
         # So that `!pip` in a cell, and `gradclinic` in a terminal, are this environment's.
         _put_first("PATH", sysconfig.get_path("scripts"))
         LabApp.launch_instance(argv=jupyter_arguments(notebook, options))
