@@ -3,10 +3,11 @@
   python start.py [DIR] [jupyter options]    copy the lessons to DIR (my-work/) and open them
   python start.py test [--slow] [pytest arguments]
 
-  --cpu     take PyTorch's own CPU build: the small download on Linux
-  --cuda    take PyTorch's own CUDA build: what an NVIDIA card needs on Windows
+  --cpu            take PyTorch's own CPU build: the small download on Linux
+  --cuda           take PyTorch's own CUDA build: what an NVIDIA card needs on Windows
+  --torch VERSION  take this PyTorch, such as 2.10.0, and not the one in constraints.txt
 
-The choice of build is remembered. To start afresh, delete .venv/; your work is not in it.
+These choices are remembered. To start afresh, delete .venv/; your work is not in it.
 """
 
 # Even Python 2 must get far enough to hear that it is too old. So: no f-strings, no pathlib,
@@ -31,6 +32,7 @@ SCRIPTS = os.path.join(VENV, "Scripts" if os.name == "nt" else "bin")
 PYTHON = os.path.join(SCRIPTS, "python.exe" if os.name == "nt" else "python")
 RECORD = os.path.join(VENV, "start.json")
 LOCK = os.path.join(VENV, "start.lock")
+OTHER_PINS = os.path.join(VENV, "constraints.txt")
 
 TORCH_INDEX = "https://download.pytorch.org/whl/"
 TORCH_BUILDS = {"--cpu": "cpu", "--cuda": "cu130"}
@@ -103,12 +105,23 @@ def read(name):
         sys.exit("{} is missing. start.py needs the whole project around it.".format(name))
 
 
-def install_commands(extra, build, platform):
-    # type: (str, str, str) -> list[list[str]]
+def pins(version):
+    # type: (str) -> str
+    """constraints.txt, with this version of torch if one was chosen."""
+    text = read("constraints.txt")
+    if not version:
+        return text
+    text = re.sub(r"(?m)^setuptools==.*\n", "", text)  # some versions of torch need an older one
+    return re.sub(r"(?m)^torch==.*", "torch==" + version, text)
+
+
+def install_commands(extra, build, platform, version=""):
+    # type: (str, str, str, str) -> list[list[str]]
     pip = [PYTHON, "-m", "pip", "install", "--disable-pip-version-check"]
-    commands = [pip + ["-c", "constraints.txt", "-e", ".[{}]".format(extra)]]
+    constraints = OTHER_PINS if version else "constraints.txt"
+    commands = [pip + ["-c", constraints, "-e", ".[{}]".format(extra)]]
     if build and platform != "darwin":  # a Mac has one build, the usual one
-        pin = re.findall(r"^torch==[\w.]+", read("constraints.txt"), re.MULTILINE)[0]
+        pin = re.findall(r"^torch==[\w.]+", pins(version), re.MULTILINE)[0]
         # Naming the build makes pip replace another of the same version. What torch depends on
         # comes from the usual index, with the next command.
         torch = "{}+{}".format(pin, build)
@@ -243,17 +256,21 @@ def make_venv(empty_first):
         run_step([sys.executable, "-m", "venv", VENV])
 
 
-def prepare(extra, build):
-    # type: (str, str) -> None
-    """Leave .venv/ with this extra and this build of torch, doing no more than it takes."""
+def prepare(extra, build, version=""):
+    # type: (str, str, str) -> None
+    """Leave .venv/ with this extra and this torch, doing no more than it takes."""
     requirements = read("pyproject.toml") + read("constraints.txt")
     lock = take_lock()
     record = read_record()
     build = build or record.get("build", "")
+    version = version or record.get("torch", "")
+    if "torch==" + version in read("constraints.txt").split():
+        version = ""  # back to the pin, and so to following it
     wanted = {
         "root": ROOT,
         "requirements": hashlib.sha256(requirements.encode("utf-8")).hexdigest(),
         "build": build,
+        "torch": version,
         "extra": extra,
     }
     rebuild = reason_to_rebuild(record)
@@ -263,7 +280,8 @@ def prepare(extra, build):
         if rebuild:
             say(rebuild + ", so .venv/ is made afresh.")
         say("Installing {} into {}".format(CONTENTS[extra], VENV))
-        if record and not rebuild and record["build"] == build:
+        same_torch = record.get("build") == build and record.get("torch", "") == version
+        if same_torch and not rebuild:
             say("Most of it is there already; only what is new is fetched.")
         else:
             say(describe_size(build, sys.platform, bool(shutil.which("nvidia-smi"))))
@@ -277,7 +295,11 @@ def install(wanted, record, afresh):
     write_record({"root": ROOT})  # what a killed install leaves behind
     try:
         make_venv(afresh)
-        for command in install_commands(wanted["extra"], wanted["build"], sys.platform):
+        version = wanted["torch"]
+        if version:
+            with open(OTHER_PINS, "w", encoding="utf-8") as file:
+                file.write(pins(version))
+        for command in install_commands(wanted["extra"], wanted["build"], sys.platform, version):
             run_step(command)
     except BaseException:
         # A download that failed has harmed nothing, and must not cost a working environment.
@@ -322,10 +344,32 @@ def refuse(problem):
     sys.exit(2)
 
 
+def take_torch_option(argv):
+    # type: (list[str]) -> tuple[str, list[str]]
+    """The version that --torch names, if any, and the other arguments."""
+    words = []
+    for argument in argv:
+        words += argument.split("=", 1) if argument.startswith("--torch=") else [argument]
+    if "--torch" not in words:
+        return "", words
+    at = words.index("--torch")
+    version, rest = "".join(words[at + 1 : at + 2]), words[:at] + words[at + 2 :]
+    oldest, beyond = re.findall(r'"torch>=2\.(\d+),<2\.(\d+)"', read("pyproject.toml"))[0]
+    match = re.match(r"2\.(\d+)\.\d+$", version)
+    if "--torch" in rest or not match or not int(oldest) <= int(match.group(1)) < int(beyond):
+        refuse(
+            "--torch takes one whole version of PyTorch 2.{0} to 2.{1}, such as 2.{0}.0".format(
+                oldest, int(beyond) - 1
+            )
+        )
+    return version, rest
+
+
 def main(argv):
     # type: (list[str]) -> None
     require_supported_python(sys.version_info[:2])
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    version, argv = take_torch_option(argv)
     builds = [build for option, build in TORCH_BUILDS.items() if option in argv]
     arguments = [argument for argument in argv if argument not in TORCH_BUILDS]
     first = arguments[0] if arguments else ""
@@ -338,7 +382,7 @@ def main(argv):
     if first in ("tests", "--test", "--slow"):
         refuse("to run the tests: python start.py test [--slow]")
     try:
-        prepare("dev" if first == "test" else "lab", "".join(builds))
+        prepare("dev" if first == "test" else "lab", "".join(builds), version)
     except KeyboardInterrupt:
         say("\nInterrupted. Run the same command again to finish the install.")
         sys.exit(130)

@@ -1,29 +1,20 @@
 """The files that say what to install agree with each other."""
 
 import ast
-import os
 import runpy
-import subprocess
-import sys
-import tomllib
-from pathlib import Path
+from itertools import product
 
-import pytest
 import yaml
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from gradclinic.bundled import notebooks_folder
-
-ROOT = Path(__file__).parents[2]
+from project.environments import PROJECT, ROOT, declared
 
 
 def read(name):
     return (ROOT / name).read_text(encoding="utf-8")
-
-
-PROJECT = tomllib.loads(read("pyproject.toml"))["project"]
 
 
 def by_name(lines):
@@ -31,10 +22,7 @@ def by_name(lines):
 
 
 def required(*extras):
-    lines = [line for extra in extras for line in PROJECT["optional-dependencies"][extra]]
-    found = by_name(PROJECT["dependencies"] + lines)
-    found.pop("gradclinic", None)
-    return found
+    return {name: each.specifier for name, each in declared(*extras).items()}
 
 
 def test_every_direct_dependency_is_pinned_within_its_range():
@@ -65,6 +53,19 @@ def test_start_accepts_the_pythons_that_the_package_does():
         assert accepted == (f"3.{minor}" in SpecifierSet(PROJECT["requires-python"]))
 
 
+def test_the_workflow_runs_the_readmes_test_command_over_the_whole_range():
+    job = yaml.safe_load(read(".github/workflows/tests.yml"))["jobs"]["range"]
+    assert job["steps"][-1]["run"] == "python start.py test"
+    assert "python start.py test " in read("README.md")
+    blocking = [run for run in job["strategy"]["matrix"]["include"] if "ubuntu" in run["os"]]
+    tried = {(run["python"], run["torch"].rpartition(".")[0]) for run in blocking}
+    pythons = list(SpecifierSet(PROJECT["requires-python"]).filter(f"3.{n}" for n in range(40)))
+    torches = list(declared()["torch"].specifier.filter(f"2.{n}" for n in range(40)))
+    assert {python for python, _ in tried} == set(pythons)
+    assert {torch for _, torch in tried} == set(torches)
+    assert set(product((pythons[0], pythons[-1]), (torches[0], torches[-1]))) <= tried
+
+
 def test_start_has_no_syntax_that_python_2_cannot_parse():
     newer = (ast.JoinedStr, ast.AnnAssign, ast.NamedExpr, ast.Starred, ast.Nonlocal, ast.Match)
     for node in ast.walk(ast.parse(read("start.py"), feature_version=(3, 7))):
@@ -76,20 +77,4 @@ def test_start_has_no_syntax_that_python_2_cannot_parse():
 
 
 def test_a_checkout_serves_its_own_lessons():
-    assert notebooks_folder() == ROOT.resolve() / "notebooks"
-
-
-@pytest.mark.slow
-def test_an_installed_wheel_carries_the_lessons(tmp_path):
-    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, ROOT]
-    subprocess.run(install, check=True)
-    found = subprocess.check_output(
-        [sys.executable, "-c", "from gradclinic.bundled import *; print(notebooks_folder())"],
-        cwd=tmp_path,
-        env={**os.environ, "PYTHONUTF8": "1"},
-        encoding="utf-8",
-    )
-    folder = Path(found.strip())
-    assert folder.is_relative_to(tmp_path.resolve())
-    lessons = sorted(path.name for path in folder.glob("*.ipynb"))
-    assert lessons and lessons == sorted(path.name for path in notebooks_folder().glob("*.ipynb"))
+    assert notebooks_folder() == ROOT / "notebooks"

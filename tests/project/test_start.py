@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import psutil
@@ -21,6 +22,9 @@ PYPROJECT = """
 requires = []
 build-backend = "backend"
 backend-path = ["."]
+
+[tool.standin]
+dependencies = ["torch>=2.10,<2.15"]
 """
 
 # Its `gradclinic` and `pytest` report how they were called. A file named `hang` stalls the build.
@@ -38,6 +42,8 @@ def build_editable(wheel_directory, config_settings=None, metadata_directory=Non
     metadata += "Provides-Extra: lab\\nProvides-Extra: dev\\n"
     if pathlib.Path("unobtainable").exists():
         metadata += "Requires-Dist: unobtainable\\n"
+    if pathlib.Path("wheels").exists():
+        metadata += "Requires-Dist: torch\\n"
     name = "standin-1-py3-none-any.whl"
     with zipfile.ZipFile(pathlib.Path(wheel_directory, name), "w") as wheel:
         wheel.writestr("gradclinic.py", PROGRAM)
@@ -48,7 +54,12 @@ def build_editable(wheel_directory, config_settings=None, metadata_directory=Non
     return name
 """
 
-OFFLINE = {**os.environ, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "", "PIP_CONFIG_FILE": os.devnull}
+OFFLINE = {
+    **os.environ,
+    "PIP_NO_INDEX": "1",
+    "PIP_FIND_LINKS": "wheels",
+    "PIP_CONFIG_FILE": os.devnull,
+}
 
 
 def make_project(folder):
@@ -58,6 +69,25 @@ def make_project(folder):
     (folder / "backend.py").write_text(BACKEND, encoding="utf-8")
     (folder / "constraints.txt").write_text("torch==2.13.0\n", encoding="utf-8")
     return folder.resolve()
+
+
+def offer_torch(project, *versions):
+    """Empty wheels named torch, for pip to choose from."""
+    (project / "wheels").mkdir()
+    for version in versions:
+        about = {
+            "METADATA": f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n",
+            "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n",
+            "RECORD": f"torch-{version}.dist-info/METADATA,,\ntorch-{version}.dist-info/WHEEL,,\n",
+        }
+        with zipfile.ZipFile(project / f"wheels/torch-{version}-py3-none-any.whl", "w") as wheel:
+            for name, text in about.items():
+                wheel.writestr(f"torch-{version}.dist-info/{name}", text)
+
+
+def torch_in(project):
+    [found] = project.glob(".venv/**/torch-*.dist-info")
+    return found.stem.removeprefix("torch-")
 
 
 def run_start(project, *arguments):
@@ -126,6 +156,12 @@ def history(tmp_path_factory):
     runs["failing tests"] = run_start(project, "test", "--fail")
     (project / "constraints.txt").write_text("torch==2.14.1\n", encoding="utf-8")
     runs["new pins"] = run_start(project)
+
+    offer_torch(project, "2.10.0", "2.14.1")
+    runs["torches"] = []
+    for arguments in (["--torch", "2.10.0"], ["test"], ["test", "--torch=2.14.1", "-x"]):
+        runs["last"] = run_start(project, *arguments)
+        runs["torches"].append(torch_in(project))
     return runs
 
 
@@ -185,6 +221,21 @@ def test_the_exit_status_is_the_programs_own(history):
 def test_new_pins_are_installed_into_the_same_environment(history):
     assert "only what is new" in history["new pins"].stdout
     assert call_in(history["new pins"])[0] == history["project"] / ".venv"
+
+
+def test_a_chosen_torch_outlasts_the_next_install_until_another_is_chosen(history):
+    assert history["torches"] == ["2.10.0", "2.10.0", "2.14.1"]
+    assert call_in(history["last"])[2][2:] == ["--dist", "loadgroup", "-x"]
+
+
+def test_a_chosen_torch_has_its_build_and_keeps_the_pins_that_it_can():
+    start = load(ROOT)
+    torch, _ = start.install_commands("dev", "cpu", "linux", "2.11.0")
+    assert torch[-1] == "torch==2.11.0+cpu"
+    usual, chosen = (set(start.pins(version).splitlines()) for version in ("", "2.11.0"))
+    assert chosen - usual == {"torch==2.11.0"}
+    # torch 2.11 requires setuptools<82.
+    assert {line.partition("==")[0] for line in usual - chosen} == {"torch", "setuptools"}
 
 
 def test_a_moved_folder_or_a_lost_python_needs_a_new_environment(start):
@@ -272,7 +323,18 @@ def test_the_tests_use_the_available_cores_up_to_four(start, monkeypatch, cores,
 
 
 @pytest.mark.parametrize(
-    ("arguments", "status"), [(["--help"], 0), (["--cpu", "--cuda"], 2), (["tests"], 2)]
+    ("arguments", "status"),
+    [
+        (["--help"], 0),
+        (["--cpu", "--cuda"], 2),
+        (["tests"], 2),
+        (["--torch"], 2),
+        (["--torch", "test"], 2),
+        (["--torch=2.10"], 2),
+        (["--torch=2.9.1"], 2),
+        (["--torch=2.15.0"], 2),
+        (["--torch=2.10.0", "--torch=2.11.0"], 2),
+    ],
 )
 def test_help_and_wrong_calls_install_nothing(start, arguments, status):
     assert run_start(Path(start.ROOT), *arguments).returncode == status
