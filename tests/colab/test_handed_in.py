@@ -20,8 +20,8 @@ def code_of(row):
 @pytest.mark.parametrize("name", course().lessons)
 def test_each_lesson_is_read_exactly_as_from_jupyterlab(colab_edition, tmp_path, name):
     books = {
-        "colab/Copy of it.ipynb": downloaded(filled_in(read(colab_edition, name))),
-        "lab/it.ipynb": filled_in(course().lessons[name].learner),
+        f"colab/Copy_of_{name}.ipynb": downloaded(filled_in(read(colab_edition, name))),
+        f"lab/{name}.ipynb": filled_in(course().lessons[name].learner),
     }
     write(tmp_path, {path: json.dumps(book) for path, book in books.items()})
     with open_submissions(tmp_path, course(), [name], None, ()) as batch:

@@ -128,7 +128,8 @@ class Batch:
         upload = choice.upload
         row = self._from(upload, row, student)
         try:
-            work = normalise(read(self._download, upload), self._outlines[row.lesson])
+            file = read(self._download, upload)
+            work = normalise(file, self._outlines[row.lesson])
         except Unreadable as error:  # it changed since the survey
             return replace(row, status="unreadable", notes=(f"{shown(upload)} {error}",))
         notebook = work.notebook()
@@ -145,8 +146,10 @@ class Batch:
             if not failure.is_foreign and CHECKPOINTS not in failure.upload.parts
         ][:3]
         repairs = choice.repairs + work.repairs
-        # Canvas adds -1 to a resubmission's name itself.
-        is_named = re.fullmatch(rf"{re.escape(row.lesson)}(-\d+)?\.ipynb", upload.parts[-1])
+        # Canvas adds -1 to a resubmission's name itself, and Colab "Copy of", in any language.
+        name = re.escape(row.lesson)
+        pattern = rf".*{name}.*\.ipynb" if file.is_colab_edition else rf"{name}(-\d+)?\.ipynb"
+        is_named = re.fullmatch(pattern, upload.parts[-1])
         if not is_named and not choice.repairs:
             repairs.insert(0, f"the file is named {upload.parts[-1]}, and was known by its content")
         remarks = [] if work.attempts() else ["no exercise was attempted"]

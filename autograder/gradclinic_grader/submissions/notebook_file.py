@@ -58,6 +58,7 @@ class NotebookFile:
     is_damaged: bool = False  # cells may have been lost
     was_recoded: bool = False  # characters may have been
     is_script: bool = False
+    is_colab_edition: bool = False
 
 
 def read_notebook(data: bytes, is_script: bool = False) -> NotebookFile:
@@ -80,7 +81,8 @@ def read_notebook(data: bytes, is_script: bool = False) -> NotebookFile:
         notebook.repairs.append("the file is a Python script, not a notebook")
     else:
         notebook.cells = _json_cells(text, notebook)
-    notebook.cells = list(_without_colab_set_up(notebook.cells))
+    cells = list(_without_colab_set_up(notebook.cells))
+    notebook.cells, notebook.is_colab_edition = cells, cells != notebook.cells
     if not notebook.cells and notebook.is_damaged:
         raise Unreadable("is damaged or cut short, and no cell in it can be read")
     if len(notebook.cells) > limits.CELLS:
