@@ -9,7 +9,7 @@ from pathlib import Path
 import nbformat
 from nbformat import NotebookNode
 
-from gradclinic.bundled import notebooks_folder
+from gradclinic.bundled import checkout, notebooks_folder
 from gradclinic.commands import WrongCall
 
 
@@ -111,9 +111,7 @@ def load_course(folder: Path | None = None) -> Course:
 
 def lesson_folders() -> tuple[Path, Path]:
     """Where our solved notebooks and our learner's notebooks are: in the wheel, or a checkout."""
-    here = Path(__file__).resolve().parent
-    packaged = here / "solutions"
-    return packaged if packaged.is_dir() else here.parents[1] / "solutions", notebooks_folder()
+    return (checkout() or Path(__file__).resolve().parent) / "solutions", notebooks_folder()
 
 
 def _read(path: Path) -> NotebookNode:

@@ -12,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 
 import gradclinic
+from gradclinic.bundled import checkout
 from gradclinic_grader.authoring.edition import mentions
 from gradclinic_grader.course import Course
 from gradclinic_grader.handout.hints import trimmed
@@ -107,8 +108,7 @@ def _about(version: str) -> dict[str, str]:
 
 def _project() -> tuple[str, list[str], str]:
     """The Pythons, the requirements and the licence. In a checkout, pip's record may be stale."""
-    root = _PACKAGE.parents[1]
-    if _PACKAGE.parent.name == "utils" and (root / "pyproject.toml").is_file():
+    if root := checkout():
         project = tomllib.loads((root / "pyproject.toml").read_text(encoding="utf-8"))["project"]
         lab = [f'{each}; extra == "lab"' for each in project["optional-dependencies"]["lab"]]
         licence = (root / "LICENSE").read_text(encoding="utf-8")
