@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
+from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from gradclinic.pictures.palette import INK, MUTED, PAPER, RULE, SERIES
@@ -52,7 +53,19 @@ def curves(
         places = range(len(values)) if at is None else at
         axis.plot(places, [float(value) for value in values], dashes, color=colour, label=name)
     axis.set(xlabel=x, ylabel=y, yscale="log" if log else "linear")
+    if log:
+        _label_plainly(axis)
     axis.xaxis.get_major_locator().set_params(integer=at is None)
     axis.grid(axis="y", color=RULE, linewidth=0.5)
     axis.legend(fontsize=9, facecolor=PAPER, edgecolor="none", framealpha=0.85)
     return finish(figure, caption)
+
+
+def _label_plainly(axis: Any) -> None:
+    """Over a short range, a log axis would label its minor ticks, and each with a power of ten."""
+    low, high = axis.get_ylim()
+    axis.yaxis.set_minor_locator(ticker.NullLocator())
+    if high < 300 * low:
+        even = ticker.MaxNLocator(6, steps=(1, 2, 5, 10))
+        axis.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)) if high > 10 * low else even)
+        axis.yaxis.set_major_formatter("{x:g}")
