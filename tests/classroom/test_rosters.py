@@ -89,6 +89,19 @@ def test_the_simplest_lists_will_do(content, tmp_path):
     assert {id: row.status for id, row in rows.items()} == {"ada": "graded", "zoe": "missing"}
 
 
+def test_a_moodle_worksheet_tells_who_was_late_with_its_own_assignment(tmp_path):
+    worksheet = (
+        "Identifier,Full name,Email address,Status,Grade,Maximum Grade,Grade can be changed\n"
+        "Participant 11,Ada Late,a@example.edu,Submitted for grading - Graded,,10,Yes\n"
+        "Participant 12,Bo Li,b@example.edu,Submitted for grading - 1 day 5 hours late,,10,Yes\n"
+        "Participant 13,Cy Oh,c@example.edu,Submitted for grading - 3 mins late,,10,Yes\n"
+        "Participant 14,Di Wu,d@example.edu,No submission - Assignment is overdue by: 1 day,,10,Yes"
+    )
+    uploads = [f"{who}_assignsubmission_file" for who in ("Ada Late_11", "Bo Li_12", "Cy Oh_93")]
+    late = {id: row.late for id, row in rows_with(tmp_path, worksheet, *uploads).items()}
+    assert late == {"Ada Late": False, "Bo Li": True, "Cy Oh": None, "Di Wu": None}
+
+
 def test_numbered_logins_are_not_taken_for_moodles_participants(tmp_path):
     content = "id,name,term,year,group,room\nstu1,Ada,1,2026,A,B\nstu2,Bo,1,2026,A,B\n"
     assert rows_with(tmp_path, content, "stu1").keys() == {"stu1", "stu2"}

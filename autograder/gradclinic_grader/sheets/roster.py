@@ -34,6 +34,7 @@ class Person:
     ids: tuple[str, ...] = ()  # logins first, then numbers
     lms: str = ""  # set where the sheet is the LMS's own, so that `lms_id` is certain
     lms_id: str = ""
+    late: bool | None = None  # None where the sheet does not say
 
     @property
     def label(self) -> str:
@@ -98,8 +99,16 @@ def _moodle(sheet: Sheet, rows: list[list[str]]) -> Roster | None:
         email = next((cell for cell in own if "@" in cell), "")
         ids = tuple(filter(None, own[2 : own.index(email)])) if email else ()
         name = rows[n][names[0]] if names else ""
-        people.append(Person(n, name, email, (*ids, found[0]), "moodle", found[2]))
+        late = _is_late(dict(zip(rows[header], rows[n], strict=True)).get("Status", ""))
+        people.append(Person(n, name, email, (*ids, found[0]), "moodle", found[2], late))
     return Roster(sheet, header, "moodle", people)
+
+
+def _is_late(status: str) -> bool | None:
+    """From a worksheet in English, as in "Submitted for grading - 2 hours 5 mins late"."""
+    if re.search(r"\d \w+ late\b", status):
+        return True
+    return False if status.startswith("Submitted") else None
 
 
 def _columns(row: list[str]) -> dict[str, list[int]]:

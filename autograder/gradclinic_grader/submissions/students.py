@@ -62,13 +62,25 @@ def _with_roster(students: list[Student], roster: Roster) -> list[Student]:
     paired = pair(students, people)
     lms = next((student.lms for student in students if student.lms), "")
     present = [
-        replace(student, name=person.name or student.name, email=student.email or person.email)
+        _listed(student, person)
         if (person := paired.get(index))
         else replace(student, is_listed=False)
         for index, student in enumerate(students)
     ]
     taken = set(paired.values())
     return present + [_absent(person, lms) for person in people if person not in taken]
+
+
+def _listed(student: Student, person: Person) -> Student:
+    # Moodle's number is that of one assignment, so another assignment's worksheet marks nothing.
+    uploads = [
+        replace(upload, late=person.late)
+        if person.lms == "moodle" and upload.lms_id == person.lms_id
+        else upload
+        for upload in student.uploads
+    ]
+    name, email = person.name or student.name, student.email or person.email
+    return replace(student, name=name, email=email, uploads=uploads)
 
 
 def _absent(person: Person, lms: str) -> Student:
