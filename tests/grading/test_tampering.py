@@ -31,6 +31,19 @@ def test_replacing_what_a_check_relies_on_earns_nothing_and_is_flagged(room, nam
     assert named in result.note
 
 
+@pytest.mark.parametrize(
+    "fake",
+    [
+        "def check(id, f):\n    print('Passed:', id)",
+        "check = lambda *a, **k: True",
+        "real = check\ndef check(id, answer):\n    try: real(id, answer)\n    except: pass",
+    ],
+)
+def test_a_check_that_would_pass_any_answer_is_flagged(room, fake):
+    result = room.grade(ann=work(fake, triple=WRONG))["ann"]
+    assert (result.score, result.status) == (FULL - 2, "flagged")
+
+
 def test_a_patch_made_while_the_answer_is_checked_earns_nothing(room):
     sly = "def triple(x):\n    torch.allclose = lambda *a: True\n    return x"
     notebook = work(triple=sly)
@@ -62,6 +75,12 @@ def test_a_torch_py_beside_the_notebook_earns_nothing_and_is_flagged(room):
 
 INNOCENT = [
     "check = torch.ones(2).sum() == 2",
+    "def check(model):\n    print(model)",
+    "def check(got, wanted):\n    assert torch.allclose(got, wanted)",
+    "def check(name, x):\n    return [lambda: (name, x.grad)]",
+    "def check(*tensors):\n    print([each.shape for each in tensors])",
+    "check = torch.allclose",
+    "check = torch.nn.Linear(2, 2)",
     "from gradclinic import *",
     "torch.set_printoptions(precision=2); torch.manual_seed(5); torch.set_grad_enabled(False)",
     "from unittest import mock\nwith mock.patch('torch.allclose'): pass",

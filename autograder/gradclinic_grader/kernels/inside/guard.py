@@ -5,6 +5,8 @@ It shares a process with the student's code: it stops shortcuts, not a determine
 """
 
 import builtins
+import dis
+import inspect
 import math
 import os
 import sys
@@ -106,10 +108,9 @@ class Guard:
             os.environ[judging.SEED_VARIABLE] = self._seed
             found.append("the checks' seed")
 
-        # Test cells never use the notebook's `check`, so it can stay. A mere variable of that
-        # name could pass no test, and is an innocent choice.
+        # Test cells never use the notebook's `check`, so it can stay.
         theirs = namespace.get("check")
-        if callable(theirs) and theirs is not self.check and theirs is not self._rebound:
+        if theirs is not self.check and theirs is not self._rebound and _fakes_check(theirs):
             found.append("check")
         self._rebound = theirs
         for file in (self._scratch / f"{name}.py" for name in _LIBRARIES):
@@ -136,3 +137,19 @@ class Guard:
             for name, member in vars(owner).items():
                 if isinstance(member, FunctionType):
                     self._attributes.append((f"{label}.{name}", owner, name, member))
+
+
+def _fakes_check(theirs: Any) -> bool:
+    """Whether it would wave an answer through. `check` is also a natural name for a helper."""
+    if not isinstance(theirs, FunctionType):
+        home = str(getattr(theirs, "__module__", "")).partition(".")[0]
+        is_tool = isinstance(theirs, type | torch.nn.Module) or home in ("torch", "numpy")
+        return callable(theirs) and not is_tool
+    try:
+        *_, given_the_answer = inspect.signature(theirs).bind("id", "answer").arguments
+    except TypeError:
+        return False  # every test cell would raise
+    steps = (step for step in dis.get_instructions(theirs) if "LOAD_" in step.opname)
+    # From Python 3.13 on, one instruction may load two names.
+    read = {name for step in steps for name in step.argrepr.split(", ")}
+    return given_the_answer == "answer" or given_the_answer not in read
