@@ -58,9 +58,10 @@ def wrapped(text: str) -> str:
     )
 
 
-def without_traceback(error: Error) -> Error:
-    """Have IPython show only this error's message, since the learner's fault is not in our code."""
-    error._render_traceback_ = partial(str.splitlines, wrapped(str(error)))  # type: ignore[attr-defined]
+def without_traceback(error: Error, message: str = "") -> Error:
+    """Have IPython show only a message, by default the error's: the fault is not in our code."""
+    text = wrapped(message or str(error))
+    error._render_traceback_ = partial(str.splitlines, text)  # type: ignore[attr-defined]
     return error
 
 

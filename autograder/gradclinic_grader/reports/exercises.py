@@ -9,8 +9,6 @@ from nbformat import NotebookNode
 from gradclinic_grader.grading.executed import JOINER, exercise_of, role_of
 
 _LAST_HEADING = re.compile(r"(?s).*^#{2,} +(?:Exercise: *)?([^\n]+)(.*)", re.MULTILINE)
-# What a miss tells a learner to do next in a live notebook.
-_ADVICE = re.compile(r"\n\nEdit the answer cell above.*(\n.*hint.*)?\Z")
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def _shown(cell: NotebookNode) -> Shown:
         if output.output_type == "stream":
             printed += output.text
         elif output.output_type == "error":
-            error = _ADVICE.sub("", "\n".join(output.traceback))
+            error = "\n".join(output.traceback)
         elif "image/svg+xml" in data:
             encoded = base64.b64encode(data["image/svg+xml"].encode()).decode()
             pictures.append(f"data:image/svg+xml;base64,{encoded}")

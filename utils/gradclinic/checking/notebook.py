@@ -3,7 +3,7 @@
 from collections import Counter
 from html import escape
 
-from gradclinic.checking import progress_file
+from gradclinic.checking import demos, progress_file
 from gradclinic.checking.catalogue import Lesson, UnknownExercise, find, lessons
 from gradclinic.checking.judging import Verdict, judge
 from gradclinic.showing import NOTE, PASS, show, show_card, show_picture, without_traceback
@@ -17,10 +17,11 @@ def check(id: str, answer: object) -> None:
         verdict = judge(id, answer)
     except UnknownExercise as unknown:
         raise without_traceback(AssertionError(str(unknown))) from None
+    demos.note_verdict(id, verdict.passed)
     if not verdict.passed:
         if verdict.picture:
             show_picture(verdict.picture)
-        raise without_traceback(AssertionError(_miss_message(verdict)))
+        raise _miss(verdict)
     notes = [verdict.explanation] if verdict.explanation else []
     if reason := progress_file.record(id):
         notes.append(f"This pass could not be saved in {progress_file.location()}: {reason}.")
@@ -62,8 +63,12 @@ def _row(lesson: Lesson, solved: set[str]) -> tuple[str, str, str, str]:
     return lesson.name, dots, count, f"next: {left[0]}" if left else "done"
 
 
-def _miss_message(verdict: Verdict) -> str:
+def _miss(verdict: Verdict) -> AssertionError:
     advice = "Edit the answer cell above and run it, then run this cell again."
     if verdict.exercise.hints:
         advice += f'\nFor a hint, run hint("{verdict.exercise.id}") in a new cell.'
-    return f"Not yet: {verdict.headline}\n\n{verdict.explanation}\n\n{advice}"
+    text = f"Not yet: {verdict.headline}\n\n{verdict.explanation}"
+    error = AssertionError(f"{text}\n\n{advice}")
+    # The advice is for a live notebook. A grader's feedback takes this instead.
+    error.verdict = text  # type: ignore[attr-defined]
+    return without_traceback(error)

@@ -48,7 +48,7 @@ class Outputs:
         own = [frame for frame in frames if frame.filename.startswith("<ipython-input")]
         lines = [f"line {frame.lineno}:  {frame.line}" for frame in own[-5:]]
         try:
-            message = str(error)
+            message = str(getattr(error, "verdict", error))  # see `check`
         except Exception:
             message = ""
         if isinstance(error, SyntaxError) and error.text:
