@@ -28,6 +28,13 @@ def test_the_solved_lesson_runs_cleanly_and_shows_its_pictures(name, tmp_path):
     assert [error for error in errors if not triage(error).explained] == []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["05_ddp_unused_parameters", "10_capstone"])
+def test_the_solved_lesson_runs_cleanly_where_ranks_are_spawned(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADCLINIC_START_METHOD", "spawn")
+    test_the_solved_lesson_runs_cleanly_and_shows_its_pictures(name, tmp_path)
+
+
 @pytest.mark.parametrize("name", ONE_FAST)
 def test_run_all_stops_at_the_first_check_and_says_what_to_do(name, tmp_path):
     book = notebook("notebooks", name)

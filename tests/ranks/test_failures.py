@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradclinic import expect_error, run_ranks
 from gradclinic.parallel.ranks import RankError
 
+pytestmark = pytest.mark.usefixtures("start_method")
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
 

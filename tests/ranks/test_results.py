@@ -20,6 +20,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from gradclinic import run_ranks
 
+pytestmark = pytest.mark.usefixtures("start_method")
+
 
 @pytest.mark.parametrize("world_size", [1, 3])
 def test_ranks_are_processes_of_one_group_and_answer_in_order(world_size):

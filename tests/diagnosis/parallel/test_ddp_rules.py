@@ -403,6 +403,13 @@ def test_a_fault_gives_one_finding_on_the_line_to_change(name, program):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", {kind: name for name, (kind, *_) in FAULTS.items()}.values())
+def test_each_kind_of_fault_is_found_in_spawned_ranks_too(name, program, monkeypatch):
+    monkeypatch.setenv("GRADCLINIC_START_METHOD", "spawn")
+    test_a_fault_gives_one_finding_on_the_line_to_change(name, program)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_its_repair_gives_none(name, program):
     _, _, body, repair = FAULTS[name]

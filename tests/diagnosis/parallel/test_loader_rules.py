@@ -1,4 +1,7 @@
 import multiprocessing
+import sys
+from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -6,10 +9,7 @@ from torch.utils.data import DataLoader
 
 from gradclinic import diagnose
 
-pytestmark = [
-    pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork"),
-    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 PREAMBLE = """\
 import functools, itertools, random
@@ -19,9 +19,12 @@ from torch import nn
 from torch.utils import data
 from torch.utils.data import Dataset, IterableDataset, TensorDataset, get_worker_info
 torch.manual_seed(0)
-Loader = functools.partial(
-    data.DataLoader, batch_size=4, num_workers=2, multiprocessing_context="fork", timeout=120
-)
+if "METHOD" in globals():
+    Loader = functools.partial(
+        data.DataLoader, batch_size=4, num_workers=2, multiprocessing_context=METHOD, timeout=120
+    )
+else:  # a spawned worker is importing this file
+    Loader = lambda *args, **options: range(8)
 def share(items):
     info = get_worker_info()
     return itertools.islice(items, info.id, None, info.num_workers)
@@ -176,17 +179,32 @@ HEALTHY = {
 }
 
 
-def diagnosed(script):
-    try:
-        with diagnose(show=False) as diagnosis:
-            script.runner()()
-    except Exception as error:
-        return diagnosis.findings, error
-    return diagnosis.findings, None
+@pytest.fixture(params=["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def method(request):
+    if request.param == "fork" and multiprocessing.get_all_start_methods()[0] != "fork":
+        pytest.skip("this system spawns its workers")
+    return request.param
+
+
+@pytest.fixture
+def diagnosed(method, monkeypatch):
+    def run(script):
+        module = ModuleType(script.path.stem)
+        module.METHOD = method
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        monkeypatch.syspath_prepend(script.path.parent)
+        try:
+            with diagnose(show=False) as diagnosis:
+                exec(compile(script.source, str(script.path), "exec"), vars(module))
+        except Exception as error:
+            return diagnosis.findings, error
+        return diagnosis.findings, None
+
+    return run
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_gives_one_finding_on_the_line_to_change(name, program):
+def test_a_fault_gives_one_finding_on_the_line_to_change(name, program, diagnosed):
     kind, body, _ = FAULTS[name]
     script = program(PREAMBLE, body)
     findings, error = diagnosed(script)
@@ -195,17 +213,17 @@ def test_a_fault_gives_one_finding_on_the_line_to_change(name, program):
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_its_repair_gives_none(name, program):
+def test_its_repair_gives_none(name, program, diagnosed):
     _, body, repair = FAULTS[name]
     assert diagnosed(program(PREAMBLE, body, repair)) == ([], None)
 
 
 @pytest.mark.parametrize("name", HEALTHY)
-def test_a_healthy_program_is_left_in_peace(name, program):
+def test_a_healthy_program_is_left_in_peace(name, program, diagnosed):
     assert diagnosed(program(PREAMBLE, HEALTHY[name])) == ([], None)
 
 
-def test_a_lambda_that_keeps_spawned_workers_from_starting_is_named(program):
+def test_a_lambda_that_keeps_spawned_workers_from_starting_is_named(program, diagnosed):
     body = """
         collate = lambda samples: samples  #!
         list(Loader(range(8), collate_fn=collate, multiprocessing_context="spawn"))
@@ -216,19 +234,17 @@ def test_a_lambda_that_keeps_spawned_workers_from_starting_is_named(program):
     script.assert_named(findings, SEND)
 
 
-class Noise(torch.utils.data.Dataset):
-    def __len__(self):
-        return 12
-
-    def __getitem__(self, index):
-        return index, torch.rand(3)
+def with_noise(indices):
+    return [(index, torch.rand(3).tolist()) for index in indices]
 
 
-def test_watched_workers_give_the_same_batches():
+def test_watched_workers_give_the_same_batches(method, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3])  # a spawned worker imports this file
+
     def epoch():
         torch.manual_seed(0)
-        loader = DataLoader(Noise(), 3, True, num_workers=2, multiprocessing_context="fork")
-        return [[part.tolist() for part in batch] for batch in loader]
+        options = {"collate_fn": with_noise, "multiprocessing_context": method}
+        return list(DataLoader(range(12), 3, True, num_workers=2, **options))
 
     with diagnose(show=False):
         watched = epoch()

@@ -1,0 +1,8 @@
+import pytest
+
+
+@pytest.fixture(params=["usual", pytest.param("spawned", marks=pytest.mark.slow)])
+def start_method(request, monkeypatch):
+    """As on this system, and as on macOS and Windows."""
+    if request.param == "spawned":
+        monkeypatch.setenv("GRADCLINIC_START_METHOD", "spawn")
