@@ -14,8 +14,7 @@ from torch import nn
 from torchviz import make_dot
 
 from gradclinic import check, device, draw, expect_error, hint, progress
-from gradclinic.graph import read_graph, show_dot
-from gradclinic.pictures.plots import curves
+from gradclinic.demos import curves, read_graph, show_dot
 
 DEVICE = device()
 _ = torch.manual_seed(0)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 from gradclinic import check, device, draw, expect_error, hint, progress
-from gradclinic.pictures.plots import curves
+from gradclinic.demos import curves
 
 DEVICE = device()
 _ = torch.manual_seed(0)

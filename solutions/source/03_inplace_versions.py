@@ -13,8 +13,7 @@ import torch
 from torch import nn
 
 from gradclinic import check, device, diagnose, draw, expect_error, hint, progress
-from gradclinic.pictures.plots import curves
-from gradclinic.pictures.timeline import timeline
+from gradclinic.demos import curves, timeline
 
 DEVICE = device()
 _ = torch.manual_seed(0)

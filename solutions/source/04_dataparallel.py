@@ -13,8 +13,7 @@ import torch
 from torch import nn
 
 from gradclinic import check, draw, expect_error, hint, progress, virtual_gpus
-from gradclinic.pictures.plots import curves
-from gradclinic.pictures.replicas import four_steps, row_weights
+from gradclinic.demos import curves, four_steps, row_weights
 
 
 class Calls(nn.Module):

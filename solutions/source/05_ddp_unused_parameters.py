@@ -21,8 +21,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from gradclinic import check, device, diagnose, draw, expect_error, hint, progress, run_ranks
-from gradclinic.pictures.lanes import lanes
-from gradclinic.pictures.plots import curves
+from gradclinic.demos import curves, lanes
 
 DEVICE = device()
 criterion = nn.BCEWithLogitsLoss()

@@ -16,9 +16,7 @@ from matplotlib.cbook import get_sample_data
 from torch import nn
 
 from gradclinic import check, device, draw, expect_error, hint, progress
-from gradclinic.pictures.images import side_by_side
-from gradclinic.pictures.landscape import landscape
-from gradclinic.pictures.plots import curves
+from gradclinic.demos import curves, landscape, side_by_side
 
 DEVICE = device()
 _ = torch.manual_seed(0)

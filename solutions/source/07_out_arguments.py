@@ -12,8 +12,7 @@ import torch
 from torch import nn
 
 from gradclinic import check, device, draw, expect_error, hint, progress
-from gradclinic.pictures.detections import detections
-from gradclinic.pictures.plots import curves
+from gradclinic.demos import curves, detections
 
 DEVICE = device()
 torch.manual_seed(0)

@@ -26,9 +26,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_se
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, get_worker_info
 
 from gradclinic import check, expect_error, hint, progress, run_ranks, virtual_gpus
-from gradclinic.pictures.loading import readers, waiting
-from gradclinic.pictures.padding import padded
-from gradclinic.pictures.plots import curves
+from gradclinic.demos import curves, padded, readers, waiting
 
 PAD = 0  # the word that fills a short row
 IGNORE = -100  # the tag that cross_entropy leaves out

@@ -15,9 +15,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.checkpoint import checkpoint
 
 from gradclinic import check, device, diagnose, draw, hint, progress
-from gradclinic.pictures.movement import movement
-from gradclinic.pictures.plots import curves
-from gradclinic.pictures.timeline import timeline
+from gradclinic.demos import curves, movement, timeline
 
 DEVICE = device()
 torch.manual_seed(0)

@@ -16,9 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from gradclinic import check, device, diagnose, draw, hint, progress, run_ranks
-from gradclinic.exercises.capstone import before
-from gradclinic.pictures.plots import curves
-from gradclinic.pictures.samples import boxed_images, point_clouds
+from gradclinic.demos import before, boxed_images, curves, point_clouds
 
 DEVICE = device()
 

@@ -9,7 +9,7 @@ from nbformat import NotebookNode, from_dict
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from nbgrader.utils import compute_checksum
 
-from gradclinic.checking import demos
+from gradclinic.checking import failed_demos
 from gradclinic_grader.authoring.source import Cell, LessonSource
 
 FORMAT = 1
@@ -75,9 +75,9 @@ def _headed(cell: Cell, text: str) -> str:
     if cell.role == "answer":
         return f"# Exercise: {cell.exercise}\n{text}"
     if len(cell.needs) > 2:
-        return f"{demos.HEADING}s to {', '.join(cell.needs)}.\n{text}"
+        return f"{failed_demos.HEADING}s to {', '.join(cell.needs)}.\n{text}"
     if cell.needs:
-        return f"{demos.HEADING}: solve {' and '.join(cell.needs)} first.\n{text}"
+        return f"{failed_demos.HEADING}: solve {' and '.join(cell.needs)} first.\n{text}"
     return text
 
 

@@ -14,6 +14,24 @@ from gradclinic.cell_lines import own_line
 from gradclinic.checking.miss import Miss
 from gradclinic.pictures.picture import Picture
 
+__all__ = [
+    "agree",
+    "behaves_like",
+    "close",
+    "difference",
+    "graph_of",
+    "naming",
+    "number",
+    "predictions",
+    "same_gradients",
+    "same_values",
+    "several",
+    "snapshot",
+    "sound_graph",
+    "tensor",
+    "unchanged",
+]
+
 Names = Mapping[str, object]
 """Tensors and modules under the names that the task gives them. Other values are passed over."""
 
@@ -37,7 +55,9 @@ _GRAPH_FAULTS = {
 }
 
 
-def tensor(value: object, what: str = "the result", shape: Sequence[int] | None = None) -> Tensor:
+def tensor(
+    value: object, what: str = "the result", *, shape: Sequence[int] | None = None
+) -> Tensor:
     if not isinstance(value, Tensor):
         raise _wrong_type(value, what, "a tensor")
     if shape is not None and tuple(value.shape) != tuple(shape):
@@ -66,7 +86,7 @@ def several(value: object, count: int, what: str = "the result") -> tuple[Any, .
     return tuple(value)
 
 
-def agree(got: Tensor, want: Tensor, tolerance: float = 1e-4) -> bool:
+def agree(got: Tensor, want: Tensor, *, tolerance: float = 1e-4) -> bool:
     """Equal but for rounding. `tolerance` is relative to the largest expected value."""
     if got.shape != want.shape:
         return False
@@ -75,9 +95,9 @@ def agree(got: Tensor, want: Tensor, tolerance: float = 1e-4) -> bool:
     return torch.allclose(got, want, rtol=0, atol=tolerance * max(scale, 1e-2))
 
 
-def close(got: object, want: Tensor, what: str, why: str = "", tolerance: float = 1e-4) -> None:
-    found = tensor(got, what, want.shape)
-    if not agree(found, want, tolerance):
+def close(got: object, want: Tensor, what: str, why: str = "", *, tolerance: float = 1e-4) -> None:
+    found = tensor(got, what, shape=want.shape)
+    if not agree(found, want, tolerance=tolerance):
         raise Miss(f"{what} is wrong", f"{difference(found, want)}\n{why}".rstrip())
 
 
@@ -106,7 +126,7 @@ def naming(pattern: str, headline: str, why: str) -> Iterator[None]:
 
 
 @contextmanager
-def sound_graph(why: str = "", picture: Callable[[], Picture] | None = None) -> Iterator[None]:
+def sound_graph(why: str = "", *, picture: Callable[[], Picture] | None = None) -> Iterator[None]:
     """Name the three errors that backward raises: overwritten, freed, no graph."""
     try:
         yield
@@ -118,7 +138,7 @@ def sound_graph(why: str = "", picture: Callable[[], Picture] | None = None) -> 
         raise
 
 
-def tensors_of(names: Names) -> dict[str, Tensor]:
+def _tensors_of(names: Names) -> dict[str, Tensor]:
     """Every tensor, parameter and buffer, by its dotted name."""
     found: dict[str, Tensor] = {}
     for name, value in names.items():
@@ -130,12 +150,12 @@ def tensors_of(names: Names) -> dict[str, Tensor]:
 
 
 def snapshot(names: Names) -> dict[str, Tensor]:
-    return {name: value.detach().clone() for name, value in tensors_of(names).items()}
+    return {name: value.detach().clone() for name, value in _tensors_of(names).items()}
 
 
 def unchanged(names: Names, before: Mapping[str, Tensor], why: str = "") -> None:
     """Bit for bit what `snapshot` saw."""
-    for name, value in tensors_of(names).items():
+    for name, value in _tensors_of(names).items():
         if name in before and not torch.equal(value.detach(), before[name]):
             same_shape = value.shape == before[name].shape
             numbers = difference(value, before[name]) if same_shape else "Its shape changed."
@@ -143,21 +163,21 @@ def unchanged(names: Names, before: Mapping[str, Tensor], why: str = "") -> None
             raise Miss(f"`{name}` was changed", f"{numbers}\n{reason}")
 
 
-def same_values(got: Names, want: Names, why: str = "", tolerance: float = 1e-4) -> None:
+def same_values(got: Names, want: Names, why: str = "") -> None:
     """The same parameters and buffers as the reference's, such as after some training steps."""
-    found = tensors_of(got)
-    for name, wanted in tensors_of(want).items():
-        close(found.get(name), wanted, f"`{name}`", why, tolerance)
+    found = _tensors_of(got)
+    for name, wanted in _tensors_of(want).items():
+        close(found.get(name), wanted, f"`{name}`", why)
 
 
-def same_gradients(got: Names, want: Names, why: str = "", tolerance: float = 1e-4) -> None:
+def same_gradients(got: Names, want: Names, why: str = "") -> None:
     """The same `.grad` as the reference's, on every leaf. None counts as zeros."""
-    found = tensors_of(got)
-    for name, wanted in tensors_of(want).items():
+    found = _tensors_of(got)
+    for name, wanted in _tensors_of(want).items():
         if not wanted.is_leaf:
             continue
         mine, right = _gradient(found[name]), _gradient(wanted)
-        if agree(mine, right, tolerance):
+        if agree(mine, right):
             continue
         if not mine.any():
             headline = f"`{name}` gets no gradient"

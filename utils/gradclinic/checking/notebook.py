@@ -3,7 +3,7 @@
 from collections import Counter
 from html import escape
 
-from gradclinic.checking import demos, progress_file
+from gradclinic.checking import failed_demos, progress_file
 from gradclinic.checking.catalogue import Lesson, UnknownExercise, find, lessons
 from gradclinic.checking.judging import Verdict, judge
 from gradclinic.showing import NOTE, PASS, show, show_card, show_picture, without_traceback
@@ -17,7 +17,7 @@ def check(id: str, answer: object) -> None:
         verdict = judge(id, answer)
     except UnknownExercise as unknown:
         raise without_traceback(AssertionError(str(unknown))) from None
-    demos.note_verdict(id, verdict.passed)
+    failed_demos.note_verdict(id, verdict.passed)
     if not verdict.passed:
         if verdict.picture:
             show_picture(verdict.picture)

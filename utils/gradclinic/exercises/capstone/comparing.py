@@ -55,7 +55,7 @@ def numbers(history: object, count: int) -> list[float]:
 
 def same_history(history: object, wanted: list[float], what: str) -> None:
     got = numbers(history, len(wanted))
-    if not expect.agree(torch.tensor(got), torch.tensor(wanted), 0.01):
+    if not expect.agree(torch.tensor(got), torch.tensor(wanted), tolerance=0.01):
         raise Miss(
             "the history is wrong",
             f"{expect.difference(torch.tensor(got), torch.tensor(wanted))}\n"

@@ -58,7 +58,7 @@ def share(answer: Any) -> str:
             for rank in range(world_size):
                 batches = answer(count, size, epoch, rank, world_size)
                 for rows in expect.several(batches, steps, "a rank's list of batches"):
-                    order += expect.tensor(rows, "a batch", (size,)).tolist()
+                    order += expect.tensor(rows, "a batch", shape=(size,)).tolist()
             if not set(order) <= set(range(count)):
                 raise Miss("a batch names no scene", f"Their numbers are 0 to {count - 1}.")
             if len(set(order)) < len(order):

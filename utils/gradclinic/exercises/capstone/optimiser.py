@@ -74,7 +74,7 @@ def rule(answer: Any) -> str:
             moves = []
             for each in (mine, theirs):
                 _, state = expect.several(each(gradients[0], None), 2)
-                moves.append(expect.tensor(each(gradients[1], state)[0], "the move", shape))
+                moves.append(expect.tensor(each(gradients[1], state)[0], "the move", shape=shape))
                 with expect.sound_graph("Each forward pass needs a graph of its own."):
                     loss = 5 * (moves[-1] * mix).sum() + 20 * moves[-1].abs().mean()
                     programs.update(torch.optim.SGD(each.parameters(), lr=0.5), loss)
@@ -217,6 +217,8 @@ def optimiser(answer: Any) -> str:
     same_course("the rule", got, first, layers_of(wanted), why)
     probe = torch.randn(4, 3)
     why = f"Its layers are right, so look at `log_rate`. {OTHER_PARTS}"
-    expect.close(trained(probe, None)[0], wanted(probe, None)[0], "the rule's move", why, 0.02)
+    expect.close(
+        trained(probe, None)[0], wanted(probe, None)[0], "the rule's move", why, tolerance=0.02
+    )
     same_history(history, right_history, "held-out loss")
     return "Values cross from window to window, history does not, and all of the rule learns."

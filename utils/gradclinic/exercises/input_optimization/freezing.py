@@ -150,7 +150,7 @@ def leaf(answer: Any) -> str:
         ):
             x = expect.tensor(answer(start, model), shape=start.shape)
             _require_a_variable(x, start, model.weight.dtype, given)
-        expect.close(x, start, "the result", "It must hold the values of `start`.", 1e-6)
+        expect.close(x, start, "the result", "It must hold the values of `start`.", tolerance=1e-6)
     # The meta device holds shapes and no values. It is the one other device that all machines have.
     x = expect.tensor(answer(torch.randn(3, 2), nn.Linear(2, 1, device="meta")))
     if not x.is_meta:

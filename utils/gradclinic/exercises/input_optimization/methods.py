@@ -57,7 +57,7 @@ def closure(answer: Any) -> str:
             if x.grad is None:
                 raise Miss("`x` gets no gradient", "L-BFGS reads `x.grad` after each call.")
             wanted = loss_gradient(model, x, target)
-            if held.any() and expect.agree(x.grad, held + wanted, 1e-6):
+            if held.any() and expect.agree(x.grad, held + wanted, tolerance=1e-6):
                 raise Miss(
                     "gradients pile up in `x.grad`",
                     "The second call left the sum of two gradients. L-BFGS clears nothing between "

@@ -38,22 +38,22 @@ def batch(answer: Any) -> str:
             loss.backward()
         got = torch.zeros_like(x) if x.grad is None else x.grad
         wanted = loss_gradient(model, x, targets[:, None])
-        if expect.agree(got, wanted, 1e-6):
+        if expect.agree(got, wanted, tolerance=1e-6):
             continue
         crossed = loss_gradient(model, x, targets)
-        if any(expect.agree(got * rows**power, crossed, 1e-6) for power in (0, 1, 2)):
+        if any(expect.agree(got * rows**power, crossed, tolerance=1e-6) for power in (0, 1, 2)):
             raise Miss(
                 "every row is compared with every target",
                 f"The shapes [{rows}, 1] and [{rows}] broadcast to [{rows}, {rows}], so each row "
                 "is pulled towards the average of all the targets.",
             )
-        if expect.agree(got * rows, wanted, 1e-6):
+        if expect.agree(got * rows, wanted, tolerance=1e-6):
             raise Miss(
                 "a row's gradient shrinks as the batch grows",
                 f"With {rows} rows, each gets 1/{rows} of the gradient that it would get alone.",
             )
         why = "Row i needs the gradient of (height[i] - targets[i]) squared."
-        expect.close(got, wanted, "the gradient of `x`", why, 1e-6)
+        expect.close(got, wanted, "the gradient of `x`", why, tolerance=1e-6)
     return "Each row has one term of the sum to itself, so the others cannot affect it."
 
 

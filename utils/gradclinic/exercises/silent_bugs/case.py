@@ -77,7 +77,7 @@ def case(answer: Any) -> str:
             "head": net.head,
         }
         theirs = copy.deepcopy(mine)
-        result, wanted = expect.tensor(net(x), "the output", (10, 1)), _forward(theirs, x)
+        result, wanted = expect.tensor(net(x), "the output", shape=(10, 1)), _forward(theirs, x)
         if expect.agree(result, _forward(theirs, x, spoiled=True)):
             raise Miss(
                 "the shortcut has lost its negative values",

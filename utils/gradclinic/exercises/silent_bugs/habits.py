@@ -46,7 +46,7 @@ def differences(answer: Any) -> str:
             "the difference is one-sided": wanted + eps * (3 * scale * t + 1),
             "the difference is divided by `eps` alone": 2 * wanted,
         }
-        if not expect.agree(result, wanted, 1e-6):
+        if not expect.agree(result, wanted, tolerance=1e-6):
             headline = next((h for h, value in mistakes.items() if expect.agree(result, value)), "")
             raise Miss(
                 headline or "the slopes are wrong",
@@ -111,7 +111,7 @@ def overfit(answer: Any) -> str:
                 _loss_curve(losses + run(answer, model, 100, x, labels), "The line is flat."),
             )
         twice = cross_entropy(start(x).softmax(dim=1), labels)
-        if expect.agree(torch.tensor(losses[0]), twice, 1e-6) and not expect.agree(
+        if expect.agree(torch.tensor(losses[0]), twice, tolerance=1e-6) and not expect.agree(
             torch.tensor(losses), wanted
         ):
             losses += run(answer, model, 200, x, labels)

@@ -158,7 +158,7 @@ def noisy(answer: Any) -> str:
                 results = in_workers(read, workers) if workers else [read(0)]
             expect.unchanged({"rows": given}, {"rows": rows}, "The noise would pile up.")
             for index, sample in sorted(pair for result in results for pair in result.items()):
-                noise[epoch, index] = expect.tensor(sample, "a sample", [width]) - rows[index]
+                noise[epoch, index] = expect.tensor(sample, "a sample", shape=[width]) - rows[index]
         drawn = torch.cat(list(noise.values()))
         if not drawn.any():
             raise Miss("there is no noise", "Each sample is just its row.")
