@@ -77,9 +77,10 @@ def test_a_learner_repairs_the_first_exercise_and_keeps_the_progress(page):
     notebook.wait_for_the_kernel()
     page.get_by_role("paragraph").filter(has_text="This page takes five minutes").click()
 
-    picture = notebook.run_down_to('draw({"y": y}').locator("img, svg").first
+    picture = notebook.run_down_to('draw({"y": y}').locator("img")
     expect(picture).to_be_visible()
-    assert picture.bounding_box()["height"] > 100
+    drawn = picture.evaluate("async image => (await image.decode(), decodeURIComponent(image.src))")
+    assert "MulBackward0" in drawn and "None leads from b." in drawn
 
     notebook.move("ArrowDown")
     miss = notebook.run_down_to('check("start-cut"')
