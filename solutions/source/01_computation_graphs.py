@@ -455,7 +455,7 @@ hidden = w * 10
 hidden.square().sum().backward()
 
 with warnings.catch_warnings(record=True) as caught:
-    warnings.simplefilter("always")
+    warnings.simplefilter("always", UserWarning)
     print("hidden.grad:", hidden.grad)
 print("PyTorch warns:", str(caught[-1].message).split(". ")[0])
 

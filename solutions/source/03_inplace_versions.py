@@ -324,7 +324,7 @@ check("inplace-recurrence", smooth)
 w = torch.randn(3, device=DEVICE, requires_grad=True)
 
 with warnings.catch_warnings(record=True) as caught, torch.autograd.set_detect_anomaly(True):
-    warnings.simplefilter("always")
+    warnings.simplefilter("always", UserWarning)
     scale = w.exp()
     scale.clamp_(max=2.0)
     with expect_error("modified by an inplace operation"):

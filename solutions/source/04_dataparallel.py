@@ -30,7 +30,7 @@ class Calls(nn.Module):
 @contextmanager
 def printed_warnings():
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.simplefilter("always", UserWarning)
         yield
     for warning in caught:
         print("Warning:", warning.message)

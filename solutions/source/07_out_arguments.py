@@ -99,7 +99,7 @@ print("the same tensor:", result is buffer, "  its shape now:", list(buffer.shap
 
 # %%
 with warnings.catch_warnings(record=True) as caught:
-    warnings.simplefilter("always")
+    warnings.simplefilter("always", UserWarning)
     torch.exp(data[:2], out=buffer)
 print(str(caught[0].message).split(". ")[0])
 

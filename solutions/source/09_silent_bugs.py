@@ -397,7 +397,7 @@ check("silent-shortcut", stage_outputs)
 block, head = nn.Linear(1, 4, bias=False).to(DEVICE), nn.Linear(4, 1, bias=False).to(DEVICE)
 
 with warnings.catch_warnings(record=True) as caught:
-    warnings.simplefilter("always")
+    warnings.simplefilter("always", UserWarning)
     features = checkpoint(block, X, use_reentrant=True)
 print("Warning:", caught[-1].message)
 
