@@ -1,4 +1,8 @@
+import io
+import os
+import re
 import socket
+import sys
 from contextlib import nullcontext
 
 import pytest
@@ -50,6 +54,32 @@ def test_it_needs_no_program_on_path(grade, monkeypatch):
 def test_an_output_folder_may_have_any_name(grade, room):
     assert grade(out=room.root / "grades 50%25 #1 é") == 0
     assert (room.root / "grades 50%25 #1 é" / "course" / "gradebook.db").is_file()
+
+
+def test_a_terminal_need_not_have_the_letters_of_a_path_or_a_name(grade, room, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    room.hand_in("Łucja", b"\x00")
+    assert grade(out=room.root / "成绩") == 1
+    sys.stdout.seek(0)
+    assert "overview.html" in sys.stdout.read()
+
+
+def test_a_grades_file_that_excel_holds_is_named_and_written_next_time(grade, room, capsys):
+    def replace_as_on_windows(source, target, replace=os.replace):
+        if target == room.folder.grades:
+            raise PermissionError(13, "Access is denied")
+        replace(source, target)
+
+    assert grade() == 0
+    room.hand_in("bob", work())
+    with room.folder.grades.open("rb"), pytest.MonkeyPatch.context() as patch:
+        if sys.platform != "win32":
+            patch.setattr(os, "replace", replace_as_on_windows)
+        assert grade() == 1
+    assert re.search(r"open in another program.*grades\.csv", capsys.readouterr().err)
+    assert not list(room.out.glob("*.partial"))
+    assert grade() == 0
+    assert [row["student"] for row in room.rows()] == ["ann", "bob"]
 
 
 def test_a_wrong_call_names_its_cause_and_writes_nothing(grade, room, capsys):

@@ -26,6 +26,42 @@ def test_a_kernel_that_is_not_forked_runs_cells_and_leaves_nothing_behind():
     assert _ends(child)
 
 
+@pytest.mark.slow
+def test_a_busy_kernel_that_is_not_forked_ends_with_a_killed_grader(tmp_path):
+    grader = """
+import sys
+from gradclinic_grader.kernels.kernel import Kernel, Settings
+from gradclinic_grader.kernels.launcher import Launcher
+sys.executable = sys.argv[1]
+kernel = Kernel(Launcher(fork=False), Settings(), seed=1)
+print(kernel.run("import os; os.getpid()").outputs[0][1], flush=True)
+kernel.run("import pathlib, time; pathlib.Path(%r).touch(); time.sleep(300)" % sys.argv[2])
+"""
+    python, busy = sys.executable, tmp_path / "busy"
+    if sys.platform != "win32":  # there, a venv's python.exe is such a launcher already
+        python = tmp_path / "python"
+        python.write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit\n', encoding="utf-8")
+        python.chmod(0o755)
+    command = [sys.executable, "-c", grader, python, busy]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        kernel = psutil.Process(int(process.stdout.readline()))
+        while process.poll() is None and not busy.exists():
+            time.sleep(0.05)
+        process.kill()
+    assert _ends(kernel)
+
+
+def test_memory_is_limited_where_the_system_tells_only_the_resident_size(monkeypatch):
+    def as_on_macos(process):
+        raise psutil.AccessDenied(process.pid)
+
+    monkeypatch.setattr(psutil.Process, "memory_full_info", as_on_macos)
+    monkeypatch.setattr(Limits, "total_memory", 2**20)
+    meter = Meter(psutil.Process(), Limits())
+    time.sleep(2 * TICK)
+    assert "MB of memory" in meter.excess()
+
+
 def _ends(process):
     for _ in range(200):
         try:

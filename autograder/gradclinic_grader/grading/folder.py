@@ -54,7 +54,12 @@ def write_whole(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     partial.write_bytes(data)
-    os.replace(partial, path)
+    try:
+        os.replace(partial, path)
+    except PermissionError as error:  # Windows replaces no file that Excel is showing
+        partial.unlink()
+        why = "it is read-only, or open in another program"
+        raise PermissionError(error.errno, why, str(path)) from None
 
 
 def read_notebook(path: Path) -> NotebookNode | None:

@@ -49,7 +49,9 @@ class Launcher:
             if self.closed:
                 raise NoKernel("grading was stopped")
             if self._parent is None:
-                process = _python("fresh", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+                process = _python(
+                    "fresh", os.getpid(), stdin=subprocess.PIPE, stdout=subprocess.PIPE
+                )
                 assert process.stdin and process.stdout
                 return Connection(process.stdin, process.stdout, process)
             if self._parent.process.poll() is not None:
@@ -89,16 +91,18 @@ class _WarmParent:
         self.process.wait()
 
 
-def _python(module: str, stdin: int, stdout: int) -> "subprocess.Popen[bytes]":
-    # Not `-m`, since IPython replaces `__main__`. A new session keeps Ctrl-C for the grader.
-    code = f"from gradclinic_grader.kernels.inside.{module} import main; main()"
+def _python(module: str, *arguments: int, stdin: int, stdout: int) -> "subprocess.Popen[bytes]":
+    # Not `-m`, since IPython replaces `__main__`.
+    code = f"from gradclinic_grader.kernels.inside.{module} import main; main{arguments}"
     return subprocess.Popen(
         [sys.executable, "-c", code],
         stdin=stdin,
         stdout=stdout,
         stderr=subprocess.DEVNULL,
         env=_environment(),
+        # Each keeps Ctrl-C for the grader: the first on POSIX, the second on Windows.
         start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
     )
 
 

@@ -82,6 +82,13 @@ def _holds_more_than(limit: int, family: list[psutil.Process]) -> bool:
             resident += process.memory_info().rss
     for process in family if resident > limit else []:
         with suppress(psutil.Error):
-            memory = process.memory_full_info()
-            shared_out += getattr(memory, "pss", memory.uss)
+            shared_out += _share_of_memory(process)
     return shared_out > limit
+
+
+def _share_of_memory(process: psutil.Process) -> int:
+    try:
+        memory = process.memory_full_info()
+    except psutil.AccessDenied:  # macOS tells it only to root
+        return int(process.memory_info().rss)
+    return int(getattr(memory, "pss", memory.uss))

@@ -4,6 +4,7 @@ A subcommand's docstring is its line in the help. Its `main(argv)` returns the e
 1 something needs the user's attention, 2 a wrong call. It imports what is slow inside `main`.
 """
 
+import io
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,9 @@ def dispatch(
     program: str, package: str, argv: Sequence[str] | None, around: AbstractContextManager[None]
 ) -> int:
     """Run the subcommand of `package` that the first argument names, inside `around`."""
+    # On Windows, output that goes to a file has a code page, which lacks most letters of a path.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
     first, *rest = list(sys.argv[1:] if argv is None else argv) or [""]
     modules = pkgutil.iter_modules(import_module(package).__path__)
     names = [module.name for module in modules if not module.name.startswith("_")]

@@ -11,12 +11,13 @@ import psutil
 from gradclinic_grader.kernels import channel
 
 
-def main() -> None:
+def main(grader: int) -> None:
+    """The grader need not be our parent: in a venv on Windows, a launcher stands between."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     nowhere = os.open(os.devnull, os.O_RDWR)
     os.dup2(nowhere, 0)
     os.dup2(nowhere, 1)
-    threading.Thread(target=_end_with, args=[psutil.Process().parent()], daemon=True).start()
+    threading.Thread(target=_end_with, args=[psutil.Process(grader)], daemon=True).start()
     try:
         from gradclinic_grader.kernels.inside.server import Server
 
