@@ -135,7 +135,9 @@ class Taps:
         if sees_hooks:
             internals.push_mode(self._mode)
         try:
-            gradients = original(*args, **kwargs)
+            # A GPU's nodes would run in a thread of the engine's, and the record follows this one.
+            with torch.autograd.set_multithreading_enabled(False):
+                gradients = original(*args, **kwargs)
         except Exception as error:
             self._record.quietly(backward.fail, error)
             raise
