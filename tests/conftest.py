@@ -1,4 +1,5 @@
 import os
+import re
 
 # Test workers share the cores; torch's own threads would only fight over them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -14,11 +15,23 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run the slow tests, and only those")
 
 
+def wants_gpu(config):
+    return bool(re.search(r"(?<!not )\bgpu\b", config.getoption("markexpr")))
+
+
+def pytest_configure(config):
+    """Only `-m gpu` sees a GPU. The other tests then go the same way on every machine."""
+    if not wants_gpu(config):
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+        os.environ.pop("GRADCLINIC_DEVICE", None)
+
+
 def pytest_collection_modifyitems(config, items):
     wanted, others = [], []
     for item in items:
         is_slow = item.get_closest_marker("slow") is not None
-        (wanted if is_slow == config.getoption("--slow") else others).append(item)
+        is_wanted = wants_gpu(config) or is_slow == config.getoption("--slow")
+        (wanted if is_wanted else others).append(item)
     config.hook.pytest_deselected(items=others)
     items[:] = wanted
 
@@ -28,7 +41,7 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+            pytest.skip("needs a CUDA device, and the command `python start.py test -m gpu`")
 
 
 @pytest.fixture(autouse=True)

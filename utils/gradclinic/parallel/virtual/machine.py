@@ -20,6 +20,8 @@ class Machine:
     def __init__(self) -> None:
         self.count = 0
         """Zero while nothing is simulated."""
+        self.depth = 0
+        """How many simulations are running, one inside another."""
         self.memory = CPU
         """The real device that holds the values of every virtual GPU."""
         self.selected = _Selection()
@@ -28,9 +30,11 @@ class Machine:
     def fitted(self, count: int, memory: torch.device) -> Iterator[None]:
         before = self.count, self.memory, self.selected
         self.count, self.memory, self.selected = count, memory, _Selection()
+        self.depth += 1
         try:
             yield
         finally:
+            self.depth -= 1
             self.count, self.memory, self.selected = before
 
     def index_of(self, device: Any) -> int | None:

@@ -4,7 +4,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from gradclinic.parallel.virtual import torch_internals
+from gradclinic.parallel.virtual.machine import CPU, machine
 from gradclinic.parallel.virtual.mixing import first_gpu, tensors_in
 from gradclinic.parallel.virtual.mode import VirtualDevices, label_new
 from gradclinic.parallel.virtual.torch_internals import leaves
@@ -27,6 +30,9 @@ def _start(start: Callable[..., None], thread: threading.Thread) -> None:
     def run_inside() -> None:
         # The thread refers to this function and this to the thread; the cycle would hold tensors.
         vars(thread).pop("run", None)
+        if is_replica and machine.memory != CPU:
+            # cuBLAS warns if it is the first to use the real GPU in a thread.
+            torch.zeros(1, device=machine.memory)
         with VirtualDevices():
             run()
 
@@ -40,8 +46,9 @@ def _start(start: Callable[..., None], thread: threading.Thread) -> None:
 
 def _run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # Torch switched the mode off to let it handle `backward`. It returns lenient, because a hook
-    # on a graph node gets gradients that have no label.
-    with VirtualDevices(strict=False):
+    # on a graph node gets gradients that have no label. Beside a real GPU, the pass stays in this
+    # thread too, which is the one that knows the selected device.
+    with torch.autograd.set_multithreading_enabled(False), VirtualDevices(strict=False):
         return run(*args, **kwargs)
 
 
