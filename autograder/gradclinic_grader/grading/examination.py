@@ -7,12 +7,11 @@ import json
 import re
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from gradclinic_grader.kernels.kernel import Accident, Kernel, Reply, Settings
 from gradclinic_grader.kernels.launcher import Launcher, NoKernel
 from gradclinic_grader.kernels.limits import MB
-from gradclinic_grader.kernels.without_gpu import NO_GPU, for_the_cpu
 
 STOPPED = "Stopped"  # the name of the error that stands for an accident
 # The student's own cells may together take this many cells' time; an accident counts as one.
@@ -34,7 +33,6 @@ class Step:
 class Job:
     steps: dict[int, Step]  # by the cell's place in the notebook, in order
     settings: Settings
-    teaches_devices: bool = False  # then a GPU that is typed in may be the very mistake
 
     @property
     def seed(self) -> int:
@@ -49,34 +47,9 @@ class Findings:
     accidents: dict[int, str] = field(default_factory=dict)  # each completes "The cell ..."
     tampered: set[str] = field(default_factory=set)
     isolation: str = ""
-    moved_to_cpu: list[str] = field(default_factory=list)  # exercises that passed only then
 
 
 def examine(job: Job, launcher: Launcher) -> Findings:
-    findings = _findings(job, launcher)
-    errors = {place: reply.error for place, reply in findings.replies.items() if reply.error}
-    if job.teaches_devices or not any(NO_GPU.search(error[1]) for error in errors.values()):
-        return findings
-    failed = [
-        place
-        for place, step in job.steps.items()
-        if step.role == "test" and place in errors and errors[place][0] != STOPPED
-    ]
-    steps = {
-        place: step if step.ours else replace(step, source=for_the_cpu(step.source))
-        for place, step in job.steps.items()
-        if step.role != "test" or place in failed
-    }
-    if failed and not steps.items() <= job.steps.items():
-        again = _findings(replace(job, steps=steps), launcher)
-        findings.replies |= again.replies
-        findings.accidents |= again.accidents
-        findings.tampered |= again.tampered
-        findings.moved_to_cpu = [steps[p].exercise for p in failed if not again.replies[p].error]
-    return findings
-
-
-def _findings(job: Job, launcher: Launcher) -> Findings:
     examination = _Examination(job, launcher)
     examination.run(place for place, step in job.steps.items() if step.role != "demo")
     if again := examination.tests_that_miss_a_demo():

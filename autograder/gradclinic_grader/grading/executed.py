@@ -9,7 +9,6 @@ from nbformat import NotebookNode, from_dict
 from gradclinic_grader.grading.examination import STOPPED, Findings, Job, Step
 from gradclinic_grader.grading.records import Run
 from gradclinic_grader.kernels.kernel import Reply, Settings
-from gradclinic_grader.kernels.without_gpu import for_the_cpu
 
 UNTOUCHED = "the starter is unchanged"  # stands for a headline, so as not to count as a mistake
 _MISS = "Not yet: "
@@ -28,16 +27,7 @@ def job_for(notebook: NotebookNode, ours: NotebookNode, settings: Settings) -> J
                 role = "helper"
             steps[place] = Step(role, cell.source, exercise_of(cell), cell.source in unedited)
     ranks = any("run_ranks" in step.source for step in steps.values())
-    return Job(steps, replace(settings, ranks=ranks), _teaches_devices(ours))
-
-
-def _teaches_devices(lesson: NotebookNode) -> bool:
-    return any(
-        "virtual_gpus" in cell.source
-        or (role_of(cell) == "answer" and for_the_cpu(cell.source) != cell.source)
-        for cell in lesson.cells
-        if cell.cell_type == "code"
-    )
+    return Job(steps, replace(settings, ranks=ranks))
 
 
 def role_of(cell: NotebookNode) -> str:
@@ -113,8 +103,6 @@ def summarise(job: Job, findings: Findings, work: str, edition: str) -> Run:
         elif step.role == "test" and error:
             answer, its_error = answers[step.exercise]
             mistakes[step.exercise] = UNTOUCHED if answer.ours else _headline(error, its_error)
-    if moved := ", ".join(findings.moved_to_cpu):
-        notes.append(f"{moved}: the code names a GPU, and was run on the CPU instead")
     timeout = job.settings.limits.seconds if findings.accidents else None
     return Run(work, edition, flags + notes, bool(flags), mistakes, timeout)
 

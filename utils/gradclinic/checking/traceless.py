@@ -13,12 +13,13 @@ import torch
 
 from gradclinic import devices
 from gradclinic.native_stderr import native_stderr_silenced
+from gradclinic.parallel.typed_gpus import gpus_mean_cpu
 
 
 @contextmanager
 def traceless(seed: int) -> Iterator[None]:
-    """Seeded, on the CPU, in torch's default modes, and silent on stderr."""
-    with _silent(), _seeded(seed), _on_cpu(), _default_modes():
+    """Seeded, on the CPU whatever is typed, in torch's default modes, and silent on stderr."""
+    with _silent(), _seeded(seed), gpus_mean_cpu(), _on_cpu(), _default_modes():
         yield
 
 

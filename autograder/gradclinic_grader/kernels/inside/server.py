@@ -16,6 +16,7 @@ import torch
 import gradclinic
 from gradclinic import torch_range
 from gradclinic.checking import catalogue, judging, progress_file
+from gradclinic.parallel.typed_gpus import gpus_mean_cpu
 from gradclinic.pictures import plots
 from gradclinic_grader.kernels import channel
 from gradclinic_grader.kernels.inside import colab, rank_server
@@ -72,16 +73,18 @@ class Server:
             channel.send(replies, **message)
 
         tell(isolation=isolation)
-        while request := channel.receive(requests):
-            outputs = Outputs(limits)
-            if request["test"]:
-                self._shell.run_test(request["source"], outputs, guard.check)
-            else:
-                self._shell.run_student_cell(
-                    request["source"], outputs, request["stop_at"], lambda n: tell(statement=n)
-                )
-            tampered = guard.undo_tampering(self._shell.user_ns)
-            tell(outputs=outputs.finished(), error=outputs.error, tampered=tampered)
+        # `check` does this for an answer's functions, but a cell may make a tensor on a GPU too.
+        with gpus_mean_cpu():
+            while request := channel.receive(requests):
+                outputs = Outputs(limits)
+                if request["test"]:
+                    self._shell.run_test(request["source"], outputs, guard.check)
+                else:
+                    self._shell.run_student_cell(
+                        request["source"], outputs, request["stop_at"], lambda n: tell(statement=n)
+                    )
+                tampered = guard.undo_tampering(self._shell.user_ns)
+                tell(outputs=outputs.finished(), error=outputs.error, tampered=tampered)
 
 
 def _move_into(scratch: Path) -> None:

@@ -23,10 +23,13 @@ from traitlets.config import Config
 
 from gradclinic_grader.kernels.inside.outputs import Outputs, Stream
 from gradclinic_grader.kernels.limits import Limits
-from gradclinic_grader.kernels.without_gpu import NO_GPU
 
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _NOT_ON_THIS_MACHINE = (ImportError, FileNotFoundError, UsageError, NameError)
+_NO_GPU = re.compile(
+    r"not compiled with CUDA|No CUDA GPUs|no NVIDIA driver|CUDA driver|CUDA backend"
+    r"|torch\.cuda\.\w+ not available|_cuda_\w+'|\b(CUDA|MPS)' backend|support for mps devices"
+)
 _SKIPPED_MAGICS = (
     "pip",
     "conda",
@@ -182,7 +185,7 @@ def _worked_for_the_student(error: BaseException | None) -> bool:
 
     The rest of the cell may not need it.
     """
-    return isinstance(error, _NOT_ON_THIS_MACHINE) or bool(NO_GPU.search(repr(error)))
+    return isinstance(error, _NOT_ON_THIS_MACHINE) or bool(_NO_GPU.search(repr(error)))
 
 
 def _no_debugger(*args: object, **options: object) -> None:

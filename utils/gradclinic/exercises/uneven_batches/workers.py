@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from gradclinic.cell_lines import own_line
 from gradclinic.checking import Miss
 from gradclinic.parallel.ranks import packing
+from gradclinic.parallel.typed_gpus import gpus_mean_cpu
 
 Result = TypeVar("Result")
 
@@ -60,7 +61,8 @@ class _Jobs(Dataset[bytes]):
         # Bytes need no shared memory, and cannot hang the loader by failing to pickle later.
         try:
             job, _ = pickle.loads(self.content)
-            return pickle.dumps((job(worker), None))
+            with gpus_mean_cpu():  # a spawned worker has not inherited it
+                return pickle.dumps((job(worker), None))
         except (Exception, SystemExit) as error:
             name, line = type(error).__name__, own_line(error)
             said = f"    {line}\n\n" * bool(line) + f"{name}: {error}"

@@ -15,6 +15,7 @@ class Job:
     environment: dict[str, str]
     path: list[str]
     argv: list[str]
+    gpus_mean_cpu: bool
 
 
 class Frame(NamedTuple):

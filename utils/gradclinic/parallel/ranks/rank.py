@@ -30,6 +30,7 @@ from gradclinic.parallel.ranks import packing, server
 from gradclinic.parallel.ranks.folder import Folder, Kind
 from gradclinic.parallel.ranks.messages import Frame, Job, Raised, Returned
 from gradclinic.parallel.ranks.torch_internals import import_what_training_needs
+from gradclinic.parallel.typed_gpus import gpus_mean_cpu
 
 import_what_training_needs()
 
@@ -66,7 +67,8 @@ def _run(folder: Folder, rank: int, world_size: int, stack: int) -> Returned | R
         if sys.platform == "win32" and job.timeout:  # there is no signal with which to ask
             faulthandler.dump_traceback_later(job.timeout, file=stack)
         doing = "raised"
-        result = fn(rank, world_size)
+        with gpus_mean_cpu() if job.gpus_mean_cpu else contextlib.nullcontext():
+            result = fn(rank, world_size)
     except BaseException as error:
         return _describe(error, doing, classes)
     try:

@@ -41,7 +41,7 @@ def run_ranks(
     world_size, timeout = int(world_size), None if timeout in (None, math.inf) else timeout
     parcel = packing.pack_function(fn)
     surroundings = os.getcwd(), launcher.environment(), sys.path, sys.argv
-    job = Job(parcel.content, parcel.sources, timeout, *surroundings)
+    job = Job(parcel.content, parcel.sources, timeout, *surroundings, _gpus_mean_cpu())
 
     with contextlib.ExitStack() as cleanup:
         folder = Folder.create()
@@ -56,6 +56,12 @@ def run_ranks(
     if error:
         raise error
     return [_receive(rank, watch.outcomes[rank], parcel.classes) for rank in range(world_size)]
+
+
+def _gpus_mean_cpu() -> bool:
+    """As in a check. To import the module would load torch, which the caller may not need."""
+    typed_gpus = sys.modules.get("gradclinic.parallel.typed_gpus")
+    return typed_gpus is not None and typed_gpus.is_on()
 
 
 class _Watch:

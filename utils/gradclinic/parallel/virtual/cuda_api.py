@@ -1,6 +1,7 @@
 """Stand-ins for `torch.cuda` and `torch.accelerator`."""
 
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,7 +12,8 @@ from gradclinic.parallel.virtual import torch_internals
 from gradclinic.parallel.virtual.machine import machine
 from gradclinic.patches import Patches
 
-_TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Bool")
+_GENERATOR = torch.Generator
+TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Bool")
 
 
 @dataclass(frozen=True)
@@ -78,16 +80,21 @@ class _TensorType(type):
         return isinstance(value, torch.Tensor) and value.type() == f"torch.cuda.{cls.__name__}"
 
 
-class _GeneratorType(type):
-    """`torch.Generator`, so that `device="cuda"` makes one for the memory that is really used."""
+def generator_type(memory_of: Callable[[Any], Any]) -> type:
+    """A `torch.Generator` whose instances serve the memory that a device really stands for."""
 
-    real = torch.Generator
+    class Kind(type):
+        def __call__(cls, device: Any = "cpu") -> torch.Generator:
+            return _GENERATOR(memory_of(device))
 
-    def __call__(cls, device: Any = "cpu") -> torch.Generator:
-        return cls.real(device if machine.index_of(device) is None else machine.memory)
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, _GENERATOR)
 
-    def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, cls.real)
+    return Kind("Generator", (), {"__module__": "torch"})
+
+
+def _memory_of(device: Any) -> Any:
+    return device if machine.index_of(device) is None else machine.memory
 
 
 def _generator() -> torch.Generator:
@@ -143,8 +150,8 @@ def install(patches: Patches) -> None:
     patches.put("torch.Tensor.record_stream", _nothing)
     patches.put("torch.cuda.Stream", Stream)
     patches.put("torch.cuda.Event", Event)
-    patches.put("torch.Generator", _GeneratorType("Generator", (), {"__module__": "torch"}))
-    for kind in _TENSOR_TYPES:
+    patches.put("torch.Generator", generator_type(_memory_of))
+    for kind in TENSOR_TYPES:
         tensor_type = _TensorType(f"{kind}Tensor", (), {"__module__": "torch.cuda"})
         patches.put(f"torch.cuda.{kind}Tensor", tensor_type)
     # An RNN would hand its weights to cuDNN, which gives them a new storage with no label.
