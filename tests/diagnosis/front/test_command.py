@@ -1,9 +1,11 @@
+import contextlib
 import json
 import os
 import subprocess
 import sys
 import textwrap
 
+import psutil
 import pytest
 
 from gradclinic.commands import main
@@ -126,6 +128,30 @@ def test_a_wrong_call_names_its_cause(arguments, words, tmp_path, monkeypatch, c
 def test_the_status_follows_how_the_script_ends(ending, status, run):
     done = run(f"import signal, sys\n{ending}")
     assert (done.returncode, done.lines) == (status, [])
+
+
+@pytest.mark.slow
+def test_ranks_and_their_children_end_when_the_command_is_killed_outright(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import subprocess, sys, time\n"
+        "subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)'])\n"
+        "sys.stdout.write('started\\n')\n"
+        "time.sleep(600)",
+        encoding="utf-8",
+    )
+    call = [sys.executable, "-m", "gradclinic", "diagnose", "--ranks", "2", "train.py"]
+    with subprocess.Popen(call, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as command:
+        assert [command.stdout.readline() for _ in range(2)] == ["started\n"] * 2
+        family = psutil.Process(command.pid).children(recursive=True)
+        command.kill()
+        try:
+            # They all hold its output open, so that ends only when the last of them does.
+            command.communicate(timeout=120)
+        finally:
+            for member in family:
+                with contextlib.suppress(psutil.Error):
+                    member.kill()
+    assert len(family) >= 4
 
 
 @pytest.mark.slow

@@ -1,13 +1,18 @@
 """Start a script on several ranks of this machine, with the variables that torchrun sets."""
 
+import contextlib
 import os
 import pickle
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
+
+import psutil
 
 from gradclinic import torch_range
 from gradclinic.diagnosis.script import INTERRUPTED, Script, run_watched
@@ -34,7 +39,7 @@ def run_on_ranks(script: Script, world_size: int, folder: Path) -> list[int]:
     try:
         for rank in range(world_size):
             own = dict.fromkeys(["RANK", "LOCAL_RANK", "ROLE_RANK"], str(rank))
-            command = [sys.executable, "-u", "-c", _PROGRAM, str(folder)]
+            command = [sys.executable, "-u", "-c", _PROGRAM, str(folder), str(os.getpid())]
             ranks.append(subprocess.Popen(command, env=shared | own))
         while all(rank.poll() in (None, 0) for rank in ranks) and not _wait(ranks, 0.05):
             pass
@@ -56,14 +61,28 @@ import sys
 if not sys.flags.safe_path:
     sys.path[0] = sys.argv[1]
 from gradclinic.diagnosis.launching import be_a_rank
-be_a_rank(sys.argv[1])
+be_a_rank(*sys.argv[1:])
 """
 
 
-def be_a_rank(folder: str) -> None:
+def be_a_rank(folder: str, command: str) -> None:
+    threading.Thread(target=_end_with, args=(int(command), folder), daemon=True).start()
     torch_range.count_as_said()
     script = pickle.loads(Path(folder, "script").read_bytes())
     sys.exit(run_watched(script, Path(folder)))
+
+
+def _end_with(command: int, folder: str) -> None:
+    """A command that is killed outright can neither end its ranks nor remove their folder."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(command)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    shutil.rmtree(folder, ignore_errors=True)
+    for worker in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            worker.kill()
+    os._exit(1)
 
 
 def _wait(ranks: list[subprocess.Popen[bytes]], seconds: float) -> bool:

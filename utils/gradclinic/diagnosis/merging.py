@@ -10,6 +10,8 @@ from gradclinic.diagnosis.findings import Finding
 class Result:
     findings: list[Finding] = field(default_factory=list)
     blind_spots: list[str] = field(default_factory=list)
+    ranks: tuple[int, ...] = ()
+    """Those that it speaks for, where one rank shows it for them all."""
 
 
 def merge(results: Iterable[Result]) -> Result:

@@ -14,6 +14,7 @@ from typing import Any, TextIO
 from gradclinic import showing
 from gradclinic.diagnosis.findings import Finding, Place
 from gradclinic.diagnosis.merging import Result
+from gradclinic.diagnosis.parallel.wording import ranks_named
 
 _WIDTH = 96
 _CELL = re.compile(r"<ipython-input-(\d+)-|ipykernel_\d+[/\\]|ipython-input-")
@@ -188,7 +189,9 @@ def _verdict(result: Result, failed: bool) -> str:
         return f"diagnose: {count} finding{'s' if count > 1 else ''}."
     if failed:
         return "diagnose: no finding explains this error."
-    return f"diagnose: no findings{' in the part that it saw' if result.blind_spots else ''}."
+    where = f" on {ranks_named(result.ranks)}" if result.ranks else ""
+    part = " in the part that it saw" if result.blind_spots else ""
+    return f"diagnose: no findings{where}{part}."
 
 
 def _file_name(file: str) -> str:

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from gradclinic.diagnosis.findings import Finding, Place
+from gradclinic.diagnosis.line_tracer import LineTracer
 from gradclinic.diagnosis.parallel import gathering, torch_internals
 from gradclinic.diagnosis.parallel.gathering import Gathering, History, Shortfall
-from gradclinic.diagnosis.parallel.line_tracer import LineTracer
 from gradclinic.diagnosis.parallel.origins import Origins
 from gradclinic.diagnosis.parallel.rules import (
     cannot_gather,

@@ -14,9 +14,9 @@ from weakref import WeakValueDictionary
 import torch
 
 from gradclinic.diagnosis.findings import Place
+from gradclinic.diagnosis.line_tracer import LineTracer
 from gradclinic.diagnosis.parallel import torch_internals
 from gradclinic.diagnosis.parallel.generators import generators_of
-from gradclinic.diagnosis.parallel.line_tracer import LineTracer
 from gradclinic.diagnosis.parallel.loader_notes import Draw, LoaderPass, Obstacle, WorkerNotes
 from gradclinic.diagnosis.parallel.origins import Origins
 from gradclinic.diagnosis.parallel.values import attributes, parts, sample_print

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from gradclinic.diagnosis.findings import Place
+from gradclinic.diagnosis.line_tracer import NOTHING
 from gradclinic.diagnosis.parallel import torch_internals
-from gradclinic.diagnosis.parallel.line_tracer import NOTHING
 from gradclinic.diagnosis.parallel.values import parts
 from gradclinic.diagnosis.user_code import is_user_file, is_user_frame
 

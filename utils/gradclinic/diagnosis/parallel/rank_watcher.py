@@ -112,7 +112,9 @@ class RankWatcher:
         if self._journal is None:
             return result
         text = repr([(finding.kind, finding.place) for finding in result.findings])
-        return result if self._journal.claim(str(zlib.crc32(text.encode()))) else None
+        if not self._journal.claim(str(zlib.crc32(text.encode()))):
+            return None
+        return replace(result, ranks=tuple(self._journal.posted("ending")))
 
     def leave(self) -> None:
         if os.getpid() == self._pid:

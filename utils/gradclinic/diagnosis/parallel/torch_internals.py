@@ -106,10 +106,6 @@ def is_running_backward(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_engine_run_backward"
 
 
-def starts_compiled_code(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "compile_wrapper"
-
-
 def checkpoint_being_replayed(frame: FrameType) -> Any:
     """The node of the reentrant checkpoint whose backward is on the stack, if any."""
     for caller in callers(frame):

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from gradclinic.diagnosis.findings import Place
+from gradclinic.diagnosis.line_tracer import LineTracer
 from gradclinic.diagnosis.parallel import torch_internals
 from gradclinic.diagnosis.parallel.control_flow import forks_by_header_line
 from gradclinic.diagnosis.parallel.journal import JournalWriter
-from gradclinic.diagnosis.parallel.line_tracer import LineTracer
 from gradclinic.diagnosis.parallel.records import Call, Group, Turn
 from gradclinic.diagnosis.parallel.values import parts
 from gradclinic.diagnosis.user_code import user_places
@@ -41,8 +41,7 @@ class Trail:
         self._tracer.start(callers_too=True)
 
     def stop(self) -> None:
-        if self._tracer.running:
-            self._tracer.stop()
+        self._tracer.stop()
 
     def write(self, *records: object) -> None:
         turns, self._turns = self._turns, []

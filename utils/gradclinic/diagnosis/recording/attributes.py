@@ -93,7 +93,7 @@ def left_torch(record: Record, name: str, tensor: Tensor, value: Any, frame: Fra
         return
     site = record.sites.at(frame, name)
     if is_array and record.clock.last_forward and site.is_early(record.clock.era):
-        record.shared.watch(tensor, site, frame)
+        record.shared.watch(tensor, site)
         record.writes.memory(tensor).read_at = site
     trail = cuts.inherited([tensor])
     if tensor.requires_grad:

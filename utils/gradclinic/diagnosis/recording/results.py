@@ -60,7 +60,7 @@ def label_node(
     trail = cuts.inherited(inputs) if cuts.trails.by_id else ()
     if site.is_early(record.clock.era):
         for tensor in inputs:
-            shared.watch(tensor, site, frame)
+            shared.watch(tensor, site)
         if cuts.escaped:
             trail = _with_returned_numbers(record, trail, site, args)
     return record.label(node, site, trail)

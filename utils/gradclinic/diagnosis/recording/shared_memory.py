@@ -5,7 +5,6 @@ them after each of the user's lines. That is slow, so each site gets it for its 
 """
 
 import ctypes
-import sys
 import weakref
 from dataclasses import dataclass
 from types import FrameType
@@ -14,11 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradclinic.diagnosis.findings import Place
+from gradclinic.diagnosis.line_tracer import LineTracer
 from gradclinic.diagnosis.recording import torch_internals as internals
 from gradclinic.diagnosis.recording.clock import Clock
 from gradclinic.diagnosis.recording.sites import Site
 from gradclinic.diagnosis.recording.writes import Route, Write, Writes, span_of
-from gradclinic.diagnosis.user_code import is_user_frame, user_place
+from gradclinic.diagnosis.user_code import user_place
 
 _LARGEST_SAMPLE = 1 << 16
 _MOST_REGIONS = 16
@@ -53,12 +54,10 @@ class SharedMemory:
         self._writes, self._clock = writes, clock
         self.regions: dict[tuple[int, int, int], _Region] = {}
         self.was_written = False
-        self._tracer = self._trace
-        self._line: Site | None = None
-        """The user's line that has run since the last look; None when lines are not followed."""
+        self._tracer = LineTracer(self._after_line)
         self._looks_left = _LOOKS_AN_ERA
 
-    def watch(self, tensor: torch.Tensor, site: Site, frame: FrameType) -> None:
+    def watch(self, tensor: torch.Tensor, site: Site) -> None:
         """Watch a tensor that a graph may have saved, if its memory is on loan."""
         storage = internals.storage(tensor)
         # Torch cannot resize memory that it shares with NumPy, whichever of them owns it.
@@ -73,17 +72,23 @@ class SharedMemory:
             region = _Region(weakref.ref(storage), span, site, self._clock.era)
             region.sample = region.read() or b""
             self.regions[key] = region
-            self._follow_lines(frame)
+            if self._looks_left > 0:
+                self._tracer.start(callers_too=True)
 
-    def look(self) -> None:
-        """Record a write for each region that has changed since the last look."""
+    def look(self, line: Place | None = None) -> None:
+        """Record a write for each region that has changed since the last look.
+
+        While lines are followed, only one can have made it: `line`, or else the one that runs now.
+        """
         for key, region in list(self.regions.items()):
             storage, sample = region.storage(), region.read()
             if storage is None or sample is None:
                 del self.regions[key]
             elif sample != region.sample:
                 memory = self._writes.memory_of(storage)
-                site = self._line or memory.read_at or region.site
+                place = line or (user_place() if self._tracer.running else None)
+                seen = Site("a line", (place,), is_direct=True) if place else None
+                site = seen or memory.read_at or region.site
                 write = Write(site, self._clock.tick(), Route.NUMPY, span=region.span)
                 if len(sample) == region.span[1] - region.span[0]:
                     old = torch.frombuffer(bytearray(region.sample), dtype=torch.uint8)
@@ -100,44 +105,11 @@ class SharedMemory:
             self.stop_following()
 
     def stop_following(self) -> None:
-        self._line = None
-        if sys.gettrace() is self._tracer:
-            sys.settrace(None)
-            for frame in _stack(sys._getframe()):
-                if frame.f_trace is self._tracer:
-                    frame.f_trace = None
+        self._tracer.stop()
 
-    def _follow_lines(self, frame: FrameType) -> None:
-        # A debugger or a coverage tool that is tracing already keeps its place.
-        if sys.gettrace() is None and self._looks_left > 0:
-            self._note_line(frame)
-            for each in filter(is_user_frame, _stack(frame)):
-                each.f_trace = self._tracer
-            sys.settrace(self._tracer)
-
-    def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
-        if self._line is None or (event == "call" and not is_user_frame(frame)):
-            return None
-        try:
-            with internals.unobserved():
-                self.look()
-        except Exception:  # it would be raised in the user's line
-            self.regions.clear()
-        self._note_line(frame.f_back if event == "return" else frame)
+    def _after_line(self, frame: FrameType, place: Place, next_line: int, returned: Any) -> None:
+        with internals.unobserved():
+            self.look(place)
         self._looks_left -= len(self.regions)
         if self._looks_left <= 0 or not self.regions:
             self.stop_following()
-            return None
-        return self._tracer
-
-    def _note_line(self, frame: FrameType | None) -> None:
-        place = user_place(frame) if frame else None
-        self._line = Site("a line", (place,) if place else (), is_direct=True)
-
-
-def _stack(frame: FrameType | None) -> list[FrameType]:
-    frames = []
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames

@@ -164,3 +164,7 @@ def plain_attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
 
 def has_complex_result(node: Any) -> bool:
     return any(output.dtype.is_complex for output in node._input_metadata)
+
+
+def starts_compiled_code(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper"
