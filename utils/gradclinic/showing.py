@@ -39,13 +39,13 @@ def show_picture(picture: Picture) -> None:
 
 def show_card(colour: str, title: str, *paragraphs: str, verbatim: str = "") -> None:
     """Show a titled card. In `paragraphs`, backticks mark code; `verbatim` is shown as it is."""
-    body = "".join(f'<div style="margin-top:.3em">{_inline(text)}</div>' for text in paragraphs)
+    body = "".join(f'<div style="margin-top:.3em">{inline(text)}</div>' for text in paragraphs)
     if verbatim:
         style = "margin:.3em 0 0;padding:0;white-space:pre-wrap;word-break:normal;background:none"
         body += f'<pre style="{style}">{html.escape(verbatim)}</pre>'
     frame = f"border-left:4px solid {colour};background:{colour}1f;padding:.5em .9em;max-width:60em"
     text = "\n".join(filter(None, [title, *map(wrapped, paragraphs), verbatim]))
-    show(text, f'<div style="{frame}"><b>{_inline(title)}</b>{body}</div>')
+    show(text, f'<div style="{frame}"><b>{inline(title)}</b>{body}</div>')
 
 
 def wrapped(text: str) -> str:
@@ -65,5 +65,6 @@ def without_traceback(error: Error, message: str = "") -> Error:
     return error
 
 
-def _inline(text: str) -> str:
+def inline(text: str) -> str:
+    """As HTML, with code where backticks mark it."""
     return re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(text))

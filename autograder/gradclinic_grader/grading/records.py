@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from gradclinic.commands import WrongCall
 from gradclinic_grader.grading.folder import OutputFolder, write_whole
 from gradclinic_grader.submissions.submission import Status
 
@@ -56,8 +57,8 @@ def _load(path: Path) -> Record | None:
     """A damaged record counts as none, so its submission is simply graded again."""
     try:
         fields = json.loads(path.read_bytes())
-        if fields.pop("format") != FORMAT:
-            return None
+        if fields.pop("format") > FORMAT:
+            raise WrongCall(f"{path} was written by a later gradclinic: upgrade this one")
         return Record(**{**fields, "run": fields["run"] and Run(**fields["run"])})
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None

@@ -59,7 +59,7 @@ def fill(
         columns = [_lesson_column(roster, filled, lesson, maxima) for lesson in sorted(maxima)]
     people = _people(roster, results, filled)
     for each in columns:
-        _fill_column(each, roster, filled, people, results, scale)
+        _fill_column(each, filled, people, results, scale)
     _finish(roster, filled, columns, maxima)
     return filled
 
@@ -89,7 +89,6 @@ def _people(roster: Roster, results: Sequence[Result], filled: Filled) -> dict[s
 
 def _fill_column(
     column: _Column,
-    roster: Roster,
     filled: Filled,
     people: dict[str, Person],
     results: Sequence[Result],

@@ -159,7 +159,6 @@ class Batch:
             status="flagged" if doubts else "repaired" if repairs else "graded",
             notes=tuple(dict.fromkeys(doubts + repairs + remarks)),
             digest=hashlib.sha256(json.dumps(notebook, sort_keys=True).encode()).hexdigest(),
-            suspicious_files=suspicious,
         )
 
     def _explain_absence(self, row: Submission, student: Student, found: Survey) -> Submission:

@@ -36,4 +36,3 @@ class Submission:
     late: bool | None = None  # None where the download does not say
     submitted_at: datetime | None = None
     file: str = ""  # the file that was read, as a path inside the download
-    suspicious_files: tuple[str, ...] = ()  # such as torch.py; never copied, and already flagged

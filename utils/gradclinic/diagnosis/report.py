@@ -96,16 +96,18 @@ def as_text(result: Result, *, failed: bool = False, coloured: bool = False) -> 
 
 def as_html(result: Result, *, failed: bool = False) -> str:
     cards = [_card(showing.ERROR, _finding_html(finding)) for finding in result.findings]
-    notes = [f"<div>Not seen: {_inline(spot)}</div>" for spot in result.blind_spots]
+    notes = [f"<div>Not seen: {showing.inline(spot)}</div>" for spot in result.blind_spots]
     if notes or not cards:
         colour = showing.NOTE if notes or failed else showing.PASS
-        cards.append(_card(colour, f"<b>{_inline(_verdict(result, failed))}</b>{''.join(notes)}"))
+        cards.append(
+            _card(colour, f"<b>{showing.inline(_verdict(result, failed))}</b>{''.join(notes)}")
+        )
     # Without the classes, JupyterLab would set the text between two dollar signs as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(cards)}</div>'
 
 
 def _finding_html(finding: Finding) -> str:
-    parts = [f"<b>{_inline(finding.message)}</b>"]
+    parts = [f"<b>{showing.inline(finding.message)}</b>"]
     for file, excerpt in _excerpts(finding):
         rows = []
         for line in excerpt:
@@ -116,12 +118,12 @@ def _finding_html(finding: Finding) -> str:
                 f'padding:.15em .5em;margin-top:2px;display:flex;flex-wrap:wrap;gap:0 1.5em">'
                 f'<span style="font-family:monospace;white-space:pre-wrap;font-weight:{weight}">'
                 f"{line.number:>3}  {html.escape(line.source)}</span>"
-                f"<i>&larr; {_inline(line.role)}</i></div>"
+                f"<i>&larr; {showing.inline(line.role)}</i></div>"
             )
         title = html.escape(_file_name(file))
         parts.append(f'<div style="margin:.5em 0"><small>{title}</small>{"".join(rows)}</div>')
     parts += [
-        f'<div style="margin-top:.3em"><b>{name.capitalize()}:</b> {_inline(text)}</div>'
+        f'<div style="margin-top:.3em"><b>{name.capitalize()}:</b> {showing.inline(text)}</div>'
         for name, text in _advice(finding)
     ]
     return "".join(parts) + _picture_html(finding)
@@ -226,7 +228,3 @@ def _fold(start: str, text: str, indent: int) -> str:
 def _plain(text: str) -> str:
     """A terminal would obey the control characters in a user's names and lines."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
-
-
-def _inline(text: str) -> str:
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(text))

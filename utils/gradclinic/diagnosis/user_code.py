@@ -74,10 +74,10 @@ def user_place(frame: FrameType | None = None) -> Place | None:
     return None if frame is None else place_of(frame)
 
 
-def user_places(frame: FrameType | None = None) -> list[Place]:
+def user_places() -> list[Place]:
     """Every line of the user's on the stack, innermost first."""
     places = []
-    frame = frame or sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if is_user_frame(frame):
             places.append(place_of(frame))

@@ -37,13 +37,13 @@ def draw_graph(graph: Graph, *, caption: str | None = None) -> Picture:
     return _picture(graph, fold(graph, lambda view: _fits(view, *ROOM_FOR_FOLDED)), caption)
 
 
-def draw_faults(graph: Graph, *, caption: str | None = None) -> Picture:
+def draw_faults(graph: Graph) -> Picture:
     """A small picture: the faults and their neighbours in full, and the rest folded away."""
     if _fits(graph, *ROOM_FOR_FAULTS):
-        return _picture(graph, graph, caption)
+        return _picture(graph, graph, None)
     if any(node.is_faulty or node.has(State.FREED) for node in graph.nodes if node.operation):
-        return _picture(graph, fold_around_faults(graph), caption)
-    return draw_graph(graph, caption=caption)
+        return _picture(graph, fold_around_faults(graph), None)
+    return draw_graph(graph)
 
 
 def show_dot(dot: Any, *, caption: str | None = None) -> Picture:

@@ -257,7 +257,6 @@ class DDPRecorder:
                     tuple(a.backward_at for a in arrivals if a.backward_at),
                     tuple(a.checkpoint_at for a in arrivals if a.checkpoint_at),
                     self._use_outside(state, name, roots),
-                    state.option == "find_unused_parameters",
                 )
             )
         elif "graph has changed" in message:

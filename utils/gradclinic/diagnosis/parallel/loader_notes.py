@@ -45,7 +45,6 @@ class WorkerNotes:
 @dataclass
 class LoaderPass:
     made_at: Place | None
-    iterated_at: Place | None
     dataset_name: str
     iter_at: Place | None
     """Where the dataset's `__iter__` is defined, if that is the user's code."""

@@ -73,7 +73,7 @@ class LoaderWatcher:
         dataset, made_at = loader.dataset, self._made_at.get(loader) or user_place()
         is_stream = isinstance(dataset, IterableDataset)
         iter_at = _defined_at(type(dataset).__iter__) if is_stream else None
-        watched = LoaderPass(made_at, user_place(), type(dataset).__name__, iter_at, is_stream)
+        watched = LoaderPass(made_at, type(dataset).__name__, iter_at, is_stream)
         self._passes[made_at, min(self._counts[made_at], _PASSES_KEPT - 1)] = watched
         self._counts[made_at] += 1
         token = next(_tokens)

@@ -111,7 +111,6 @@ class ReadyTwice:
     backward_passes: tuple[Place, ...]
     checkpoints: tuple[Place, ...]
     used_outside_at: Place | None
-    finds_unused: bool
 
 
 @dataclass(frozen=True)

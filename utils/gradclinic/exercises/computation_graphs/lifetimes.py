@@ -95,11 +95,11 @@ def two_losses(answer: Any) -> str:
     ],
 )
 def chunks(answer: Any) -> str:
-    def stepped(start: nn.Module, batches: Batches, scale: int = 1) -> Tensor:
+    def stepped(start: nn.Module, batches: Batches) -> Tensor:
         twin = copy.deepcopy(start)
         x, y = (torch.cat(parts) for parts in zip(*batches, strict=True))
         gradients = torch.autograd.grad(F.mse_loss(twin(x), y), list(twin.parameters()))
-        return -0.1 * scale * nn.utils.parameters_to_vector(gradients)
+        return -0.1 * nn.utils.parameters_to_vector(gradients)
 
     def one_chunk_at_a_time(_: nn.Module, inputs: tuple[Tensor]) -> None:
         if len(inputs[0]) > 4 or (outputs and read_graph(outputs).saved_bytes):
