@@ -14,6 +14,9 @@ STEPS = {
     "own cell": "line(1, 2, 3)  # start-cut",
     "another demo": DEMO.replace("start-cut", "start-cut-more"),
     "whole program": f"# This cell uses your answers to a, start-cut, b.\n{CHECK}",
+    "as Colab": "get_ipython().set_custom_exc((ImportError,), lambda *a, **k: print('Colab'))",
+    "demo in Colab": DEMO,
+    "import in Colab": "import no_such_package",
     "own handler": "get_ipython().set_custom_exc((Exception,), lambda *a, **k: print('mine'))",
     "demo under own handler": DEMO,
     "passed check": "get_ipython().set_custom_exc((), None)\n"
@@ -50,6 +53,11 @@ def test_any_other_error_keeps_its_traceback(shown, step):
 
 def test_a_checks_own_miss_stays_as_it_is(shown):
     assert shown["whole program"] == shown["failed check"]
+
+
+def test_colabs_handler_of_import_errors_steps_aside_for_the_demo_alone(shown):
+    assert shown["demo in Colab"] == shown["demo"]
+    assert shown["import in Colab"] == "Colab\n"
 
 
 def test_a_learners_own_error_handler_keeps_its_place(shown):

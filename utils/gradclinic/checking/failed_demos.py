@@ -9,9 +9,8 @@ from gradclinic.showing import in_notebook, without_traceback
 HEADING = "# This cell uses your answer"
 """How the first line of such a demo begins. It goes on to name the exercises."""
 
-_ERRORS = (Exception,)
-
 _failed: set[str] = set()
+_displaced: list[tuple[Any, Any]] = []  # the shell's own handler, while a demo runs
 
 
 def note_verdict(id: str, passed: bool) -> None:
@@ -21,6 +20,7 @@ def note_verdict(id: str, passed: bool) -> None:
     (_failed.discard if passed else _failed.add)(id)
     if _failed and _before_cell not in events.callbacks["pre_run_cell"]:
         events.register("pre_run_cell", _before_cell)
+        events.register("post_run_cell", _after_cell)
 
 
 def _before_cell(cell: Any) -> None:
@@ -34,8 +34,16 @@ def _before_cell(cell: Any) -> None:
         shell.showtraceback((kind, error, trace))
 
     shell = sys.modules["IPython"].get_ipython()
-    if not shell.custom_exceptions or shell.custom_exceptions is _ERRORS:  # else the learner's own
-        shell.set_custom_exc(_ERRORS if unsolved else (), show)
+    # A handler of every error is the learner's own. Colab has one for import errors.
+    if unsolved and not issubclass(Exception, shell.custom_exceptions):
+        _displaced.append((shell.custom_exceptions, getattr(shell, "CustomTB", None)))
+        shell.set_custom_exc((Exception,), show)
+
+
+def _after_cell(result: Any) -> None:
+    if _displaced:
+        shell = sys.modules["IPython"].get_ipython()
+        shell.custom_exceptions, shell.CustomTB = _displaced.pop()
 
 
 def _message(unsolved: list[str], error: Exception) -> str:
