@@ -17,7 +17,8 @@ DEVICE = device()
 print(f"PyTorch {torch.__version__} works, and the lessons will run on: {DEVICE}")
 
 # %% [markdown]
-# A CPU is enough for every lesson, also for those about several GPUs.
+# A CPU is enough for every lesson, also for those about several GPUs. If you have a GPU, the demos use
+# it. The checks always run on the CPU, also where your answer says `.cuda()`.
 #
 # ## 1. See a graph
 #

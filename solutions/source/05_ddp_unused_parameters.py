@@ -59,7 +59,7 @@ def weights(module):
 
 
 def gap(one, other):
-    return (one - other).abs().max().item()
+    return (one.cpu() - other.cpu()).abs().max().item()  # each rank may have a GPU of its own
 
 
 # %% [markdown]
@@ -72,7 +72,7 @@ def gap(one, other):
 #
 # `run_ranks(fn)` calls `fn(rank, world_size)` in two real processes, and returns their results. Each
 # process is a **rank**, and their number is the **world size**. It needs no GPU. The first call
-# takes a few seconds.
+# takes a few seconds. So does every call on a machine with a GPU, which the ranks then share.
 
 
 # %%
@@ -742,9 +742,9 @@ check("ddp-branch", tagged_loss)
 
 # %%
 def uneven(rank, world_size):
-    ddp = DDP(new_net(embed=False))
-    for images, masks in shard(rank, [2, 4][rank]):
-        criterion(ddp(images)[0], masks).backward()
+    ddp = DDP(SegNet(embed=False))  # on the CPU: a GPU could spend the whole timeout warming up
+    for images in torch.randn([2, 4][rank], 4, 3, 8, 8):
+        ddp(images)[0].sum().backward()
 
 
 with expect_error("timed out"):

@@ -1,8 +1,8 @@
 """A machine with exactly one GPU, as Colab has, for tests that run where there is none.
 
 It is one virtual GPU, with what the virtual ones leave out: a random stream and generators of its
-own, a thread for backward, cuDNN's one block for an RNN's weights, gloo's limits, and no use
-after a fork. The ranks that it starts have it too.
+own, a thread for backward, cuDNN's one block for an RNN's weights, and no use after a fork.
+The ranks that it starts have it too.
 """
 
 import os
@@ -22,11 +22,7 @@ from gradclinic.parallel.virtual.places import Place, label, place_of
 from gradclinic.parallel.virtual.torch_internals import unseen
 from gradclinic.patches import Patches
 
-STREAM = "STAND_IN_STREAM"
-"""A variable whose number chooses the GPU's random stream, as the model of a real one does."""
-
 _DRAWS = ("rand", "normal", "uniform_", "bernoulli", "multinomial", "exponential", "dropout")
-_NOT_IN_GLOO = {"send", "recv", "isend", "irecv", "all_to_all", "all_to_all_single"}
 _GENERATOR = torch.Generator
 _until_exit = ExitStack()
 
@@ -67,7 +63,7 @@ class _Gpu:
         self.seed(0)
 
     def seed(self, seed):
-        self.stream.manual_seed((int(seed) + 7919 * int(os.environ.get(STREAM, "1"))) % 2**63)
+        self.stream.manual_seed((int(seed) + 7919) % 2**63)
 
     @contextmanager
     def drawing(self):
@@ -101,13 +97,11 @@ def _stricter(lenient, gpu):
         name, options = getattr(func, "__name__", ""), kwargs or {}
         is_random = any(word in name for word in _DRAWS)
         is_forked = os.getpid() != gpu.pid
-        if not (is_random or is_forked or name in _NOT_IN_GLOO):
+        if not (is_random or is_forked):
             return lenient(mode, func, types, args, kwargs)
         on_gpu = _uses_the_gpu(func, args, options)
         if on_gpu and is_forked:
             raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
-        if on_gpu and name in _NOT_IN_GLOO:
-            raise RuntimeError(f"gloo has no {name} for CUDA tensors")
         # Deeper in, a check simulates on the CPU, where one generator serves all.
         is_hardware = machine.depth == 1 or os.environ.get("GRADCLINIC_DEVICE") != "cpu"
         if is_hardware and (generator := options.get("generator")) is not None:

@@ -18,14 +18,15 @@ def on_the_gpu(source):
         return run(source)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.title)
+@pytest.mark.parametrize("kind", sorted({case.kind for case in CASES}))
 @pytest.mark.parametrize("gpu", on_gpus(quick=False), indirect=True)
-def test_each_program_gets_the_same_findings(gpu, case):
-    if case.kind != "healthy":
-        found = on_the_gpu(case.source).findings
-        assert [(f.kind, f.place.line) for f in found] == [(case.kind, case.line)]
-    result = on_the_gpu(case.repaired)
-    assert (result.error, result.findings) == (None, [])
+def test_each_program_gets_the_same_findings(gpu, kind):
+    for case in (case for case in CASES if case.kind == kind):
+        if kind != "healthy":
+            found = on_the_gpu(case.source).findings
+            assert [(f.kind, f.place.line) for f in found] == [(kind, case.line)], case.title
+        result = on_the_gpu(case.repaired)
+        assert (result.error, result.findings) == (None, []), case.title
 
 
 @pytest.mark.parametrize("gpu", on_gpus(), indirect=True)

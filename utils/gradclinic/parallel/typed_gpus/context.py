@@ -41,14 +41,14 @@ def gpus_mean_cpu() -> Iterator[None]:
     mode = GpusMeanCpu(loans if has_gpu else None)
     with Patches() as patches:
         patches.callback(loans.give_back)
-        _install(patches, mode, has_gpu)
+        _install(patches, mode)
         _modes.append(mode)
         patches.callback(_modes.pop)
         with mode:
             yield
 
 
-def _install(patches: Patches, mode: GpusMeanCpu, has_gpu: bool) -> None:
+def _install(patches: Patches, mode: GpusMeanCpu) -> None:
     def wrap(path: str, wrapper: Real) -> None:
         def unless_simulated(real: Real, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
@@ -66,7 +66,7 @@ def _install(patches: Patches, mode: GpusMeanCpu, has_gpu: bool) -> None:
 
     for path, value in _REPLIES.items():
         reply(path, value)
-    if has_gpu:
+    if torch.cuda.is_available():
         # Or DataParallel, autocast and GradScaler would act here, and not on a teacher's CPU.
         torch_internals.load_compiler()  # on import it would keep that reply for good
         reply("torch.cuda.is_available", False)
