@@ -159,7 +159,7 @@ draw(
 # | it says | it means |
 # |---|---|
 # | `[3]` | the shape of the saved tensor |
-# | `output 0 of Sigmoid` | an operation that produced that tensor: a place to start looking |
+# | `output 0 of Sigmoid`, or `of SigmoidBackward0` in older releases | an operation that produced that tensor: a place to start looking |
 # | `is at version 1; expected version 0` | one write came between the save and the backward pass |
 #
 # Not every operation saves its output. The derivative of $y = h^2$ is $2h$, so `square` saves its

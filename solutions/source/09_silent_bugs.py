@@ -465,8 +465,8 @@ for fused in (False, True):
     print(f"fused={fused!s:6} w is now {w.item()}, at version {w._version}: {outcome}")
 
 # %% [markdown]
-# In PyTorch 2.13 on a CPU, the fused kernel writes without raising the version. Backward then uses the
-# new weight with the old forward pass, and gives 4. If your release raises both times, it counts that write.
+# In PyTorch 2.10 to 2.14 on a CPU, the fused kernel writes without raising the version. Backward then uses
+# the new weight with the old forward pass, and gives 4. If your release raises both times, it counts that write.
 #
 # The fault is the order, and the repair is lesson 03's: forward, backward, and only then the step. If
 # an error went away when you switched to `fused=True`, it is still there. Run a new loop once without it.

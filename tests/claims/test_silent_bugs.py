@@ -166,3 +166,11 @@ def test_diagnose_finds_the_two_faults_of_each_demo_and_none_in_the_sound_one(na
         lines = blamed_lines(names, code)
         assert len(lines) == len(pieces), lines
         assert all(any(piece in line for line in lines) for piece in pieces), lines
+
+
+def test_a_fused_step_on_a_cpu_raises_no_version_on_any_supported_torch():
+    w = nn.Parameter(torch.tensor([3.0]))
+    w.grad = torch.ones(1)
+    loss = w.square().sum()
+    torch.optim.SGD([w], lr=1.0, fused=True).step()
+    assert torch.autograd.grad(loss, w)[0].item() == 4

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-Kind = Literal["startup", "ready", "stdout", "stderr", "stack", "outcome"]
+Kind = Literal["startup", "ready", "stdout", "stderr", "asked", "stack", "outcome"]
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,9 @@ def live(folder: Folder, rank: int, world_size: int) -> None:
     stack = os.open(folder.file(rank, "stack"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     # faulthandler needs no help from Python, so it also speaks for a rank stuck in C++.
     faulthandler.enable(stack)
-    if sys.platform != "win32":
+    if sys.platform == "win32":  # it has no signal with which to ask
+        threading.Thread(target=_dump_when_asked, args=(folder, rank, stack), daemon=True).start()
+    else:
         faulthandler.register(signal.SIGUSR1, stack)
 
     outcome = _run(folder, rank, world_size, stack)
@@ -64,7 +66,7 @@ def _run(folder: Folder, rank: int, world_size: int, stack: int) -> Returned | R
         doing = "could not load the function:"
         fn, classes = packing.unpack_function(job.function)
         folder.file(rank, "ready").touch()
-        if sys.platform == "win32" and job.timeout:  # there is no signal with which to ask
+        if sys.platform == "win32" and job.timeout:  # busy C code lets no thread of ours run
             faulthandler.dump_traceback_later(job.timeout, file=stack)
         doing = "raised"
         with gpus_mean_cpu() if job.gpus_mean_cpu else contextlib.nullcontext():
@@ -158,6 +160,12 @@ def _describe(error: BaseException, doing: str, classes: list[type], depth: int 
     cause = _describe(earlier, "raised", classes, depth + 1) if earlier and depth < 3 else None
     message = "".join(traceback.format_exception_only(error)).strip()
     return Raised(doing, message, frames, error_type, time.time(), cause)
+
+
+def _dump_when_asked(folder: Folder, rank: int, stack: int) -> None:
+    while not folder.file(rank, "asked").exists():
+        time.sleep(0.1)
+    faulthandler.dump_traceback(stack)
 
 
 def _end_with_the_server() -> None:

@@ -124,8 +124,10 @@ class _Watch:
         asked = [rank for rank in self._ranks if rank not in self.outcomes]
         # The signal would kill a rank that is too young to have a handler for it.
         asked = [rank for rank in asked if self._folder.file(rank, "stdout").exists()]
-        if sys.platform != "win32":
-            for rank in asked:
+        for rank in asked:
+            if sys.platform == "win32":
+                self._folder.file(rank, "asked").touch()
+            else:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(self._pids[rank], signal.SIGUSR1)
         self._wait(lambda: all(rank in self.outcomes or place(rank) for rank in asked), 2)

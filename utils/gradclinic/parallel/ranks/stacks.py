@@ -23,7 +23,8 @@ def read_dump(dump: str) -> list[Frame]:
             Frame(_unescape(file), int(line), _unescape(function))
             for file, line, function in reversed(_FRAME.findall(thread))
         ]
-        if any(Path(frame.file) == _RANK_FILE for frame in frames) or "\n  ...\n" in thread:
+        ours = [frame.function for frame in frames if Path(frame.file) == _RANK_FILE]
+        if "live" in ours or "\n  ...\n" in thread:  # a rank's other threads start in that file too
             return frames
     return []
 
