@@ -476,7 +476,8 @@ curves(
 # `wrap` is for a network whose unused parameters you don't know. `loss_of(net)` gives the loss of one
 # batch, and `wrap` tries that once, to freeze exactly what the loss does not reach. It returns the
 # network under DDP, with no gradient left in it. But training raises, and once that is mended, some
-# networks never learn. Repair both faults, with neither `find_unused_parameters` nor `static_graph`.
+# networks have layers frozen that should learn. Repair both faults, with neither
+# `find_unused_parameters` nor `static_graph`.
 
 
 # %% starter="ddp-freeze"
