@@ -8,6 +8,7 @@ from grading.tiny import FULL, cell, triple_that, work
 RIGHT = "def triple(x):\n    return 3 * x"
 WITHOUT_TRIPLE = FULL - 2
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces this limit")
+forks = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
 
 FATAL = {
     "os._exit": ("import os; os._exit(0)", "made Python exit"),
@@ -109,7 +110,7 @@ HARMLESS = {
     "a clean slate": "%reset -f\ntorch.ones(1)",
     "a debugger": "breakpoint()",
     "closed streams": "import sys; sys.stdout.close(); sys.stdout = sys.stderr = None",
-    "a fork that runs on": "import os; os.fork()",
+    "a fork that runs on": pytest.param("import os; os.fork()", marks=forks),
     "another folder": "import os; os.makedirs('data', exist_ok=True); os.chdir('data')",
     "odd text": "print('\\ud800 \\x00 \\N{SNOWMAN}')",
 }

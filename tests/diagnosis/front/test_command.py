@@ -172,6 +172,8 @@ def test_gpus_gives_data_parallel_its_replicas(run):
 @pytest.mark.slow
 @pytest.mark.parametrize("method, extra", [("spawn", 0), ("spawn", 1), ("fork", 1)])
 def test_a_script_that_starts_its_own_ranks_is_diagnosed(method, extra, run):
+    if method == "fork" and sys.platform != "linux":
+        pytest.skip("torch is safe to fork only on Linux")
     source = f"""
         def rank_main(rank):
             store = dist.FileStore("store", 2)
