@@ -39,3 +39,17 @@ def test_what_backward_runs_is_watched_though_cuda_has_a_thread_for_it(gpu):
         "    train(opt, F.mse_loss(hidden, y))\n"
     )
     assert (result.error, result.findings, result.blind_spots) == (None, [], [])
+
+
+@pytest.mark.parametrize("held", ["net.parameters()", "[net.weight_hh_l0]"])
+@pytest.mark.parametrize("gpu", on_gpus(), indirect=True)
+def test_a_step_is_blamed_though_cudnn_has_moved_the_weights_into_one_block(gpu, held):
+    result = run(
+        "net = nn.GRU(4, 3).cuda()\n"
+        f"opt = SGD({held}, lr=0.1)\n"
+        "first, second = (net(x[:, None].cuda().requires_grad_())[0].sum() for _ in range(2))\n"
+        "first.backward()\n"
+        "opt.step()\n"
+        "second.backward()\n"
+    )
+    assert [(f.kind, f.place.line) for f in result.findings] == [("overwritten-saved-tensor", 5)]

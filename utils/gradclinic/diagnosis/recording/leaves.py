@@ -167,6 +167,11 @@ class Leaves:
         holder.first_step = holder.first_step or self._clock.now
         holder.last_step = Write(site, self._clock.now, route, is_update=True)
         for tensor, leaf in zip(_tensors(optimiser), holder.leaves, strict=True):
+            if holder.steps == 1:
+                # On a GPU, cuDNN has moved all of an RNN's weights into one new block, unseen.
+                memory = self._writes.memory(tensor)
+                if memory.leaf is None or not memory.leaf.is_held:
+                    memory.leaf = leaf
             if tensor.grad is not None:
                 leaf.was_fed, leaf.hungry_steps = True, 0
                 if not leaf.is_settled:
