@@ -86,7 +86,7 @@ hint("start-cut")
 
 # %% [markdown]
 # What you have solved is remembered, also after a restart of the kernel. Names such as `progress`
-# are not, so after a restart, run the notebook's first code cell again.
+# are not, so after a restart, run the cells at the top again, down to the imports.
 
 # %%
 progress()
@@ -112,7 +112,7 @@ progress()
 #
 # Two tools help with your own code:
 #
-# - Have a message? In a terminal, `gradclinic explain "the message"` gives its cause, its fixes and its lesson.
+# - Have a message? Run `gradclinic explain` in a terminal, and paste it. You get its cause, its fixes and its lesson.
 # - Need the line to change? Import `diagnose` from `gradclinic`, and run your training step inside `with diagnose():`.
 #
 # **Run All** stops at the first exercise that you have not solved. That is as it should be: solve it,

@@ -35,6 +35,7 @@ def test_the_starter_fails_for_a_reason_that_the_check_knows(name, cell):
     result = verdict(name, cell.exercise, cell.starter)
     assert not result.passed
     assert result.headline != "the check could not use your answer", told(result)
+    assert "larger timeout" not in told(result)  # `check` takes none
 
 
 @pytest.mark.parametrize(("name", "cell"), CELLS)

@@ -15,8 +15,11 @@ _FORM = """\
 # @markdown
 # @markdown Your answers are kept only in the notebook: choose **File > Save a copy in Drive**.
 # @markdown To hand it in, choose **File > Download > Download .ipynb**.
+# @markdown Each lesson is its own notebook, and `progress()` counts only this runtime's checks.
 # @markdown
-# @markdown A terminal command runs in a cell, after a `!`: `!gradclinic explain "a message"`.
+# @markdown A terminal command runs in a cell, after a `!`: `!gradclinic diagnose train.py`.
+# @markdown To have an error explained, paste it in a cell whose first line is
+# @markdown `%%script --no-raise-error gradclinic explain`.
 """
 _WIDTH = 200
 

@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="*",
         metavar="TEXT",
         help="a message, a part of one, a whole traceback, or the name of a log file "
-        "(default: standard input)",
+        "(default: standard input, the safe way for a text with quotes or backticks)",
     )
     return parser
 

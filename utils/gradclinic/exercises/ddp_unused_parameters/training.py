@@ -104,6 +104,8 @@ def on_ranks(
             r"\1 [...]",
             str(error),
         )
+        # The check sets the timeout, so the learner has none to pass.
+        said = said.replace("pass a larger timeout", "run the check again")
         if error.reason == "NotImplementedError":
             raise NotImplementedError from None
         if UNFINISHED in error.reason:
