@@ -46,6 +46,9 @@ def test_a_notebook_with_its_answers_filled_in_runs_alone(colab_edition, python,
     outputs = [output for cell in done.cells for output in cell.get("outputs", [])]
     pictures = [output for output in outputs if "image/svg+xml" in output.get("data", {})]
     assert len(pictures) >= (1 if name.startswith("00") else 4)
+    assert not [
+        text for text in map(said, done.cells) if "<cell line" in text or "/ipykernel_" in text
+    ]
     assert added(tmp_path) == {"gradclinic", "pygraphviz", "torchviz"}
 
 
@@ -55,7 +58,7 @@ def test_a_miss_and_the_magic_work_in_colabs_ipython(colab_edition, python, tmp_
     notebook.cells += map(new_code_cell, ["%load_ext gradclinic", f"%%diagnose\n{faulty}"])
     done = run(notebook, python, tmp_path)
     miss = complaints(done)[0]
-    assert miss.startswith("Not yet: ") and ".py" not in miss
+    assert "\nNot yet: " in miss and ".py" not in miss
     assert "overwritten-saved-tensor" in said(done.cells[-1]) and "y += 1" in said(done.cells[-1])
 
 

@@ -2,6 +2,7 @@
 
 import traceback
 
+from gradclinic.cell_names import is_top_level
 from gradclinic.diagnosis.user_code import is_user_file
 
 
@@ -9,6 +10,6 @@ def own_line(error: BaseException) -> str | None:
     """The innermost line of the learner's code that `error` passed through, with its number."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if is_user_file(frame.filename):
-            place = "" if frame.name == "<module>" else f", in {frame.name}"
+            place = "" if is_top_level(frame.name) else f", in {frame.name}"
             return f"line {frame.lineno}{place}" + (f":  {frame.line}" if frame.line else "")
     return None

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from typing import Any, TextIO
 
 from gradclinic import showing
+from gradclinic.cell_names import cell_label
 from gradclinic.diagnosis.findings import Finding, Place
 from gradclinic.diagnosis.merging import Result
 from gradclinic.diagnosis.parallel.wording import ranks_named
 
 _WIDTH = 96
-_CELL = re.compile(r"<ipython-input-(\d+)-|ipykernel_\d+[/\\]|ipython-input-")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _RED, _BLUE, _BOLD = "1;31", "1;34", "1"
 
@@ -197,13 +197,7 @@ def _verdict(result: Result, failed: bool) -> str:
 
 
 def _file_name(file: str) -> str:
-    if not (cell := _CELL.search(file)):
-        return _plain(_short_path(file))
-    ipython = sys.modules.get("IPython")
-    compiler = getattr(ipython and ipython.get_ipython(), "compile", None)
-    if label := getattr(compiler, "format_code_name", lambda file: None)(file):
-        return " ".join(label)
-    return f"Cell In[{cell[1]}]" if cell[1] else "Cell"
+    return cell_label(file) or _plain(_short_path(file))
 
 
 def _short_path(file: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from gradclinic.cell_names import is_top_level
 from gradclinic.diagnosis.findings import Place
 from gradclinic.diagnosis.line_tracer import NOTHING
 from gradclinic.diagnosis.parallel import torch_internals
@@ -26,7 +27,7 @@ class Origins:
         self._note(given, None)
 
     def after_line(self, frame: FrameType, place: Place, next_line: int, returned: Any) -> None:
-        if frame.f_code.co_name != "<module>":
+        if not is_top_level(frame.f_code.co_name):
             for value in list(frame.f_locals.values()):
                 self._note(value, place)
         if returned is not NOTHING:

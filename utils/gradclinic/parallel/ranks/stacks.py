@@ -3,10 +3,10 @@
 import itertools
 import linecache
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from gradclinic.cell_names import cell_label
 from gradclinic.parallel.ranks.messages import Frame
 
 _RANK_FILE = Path(__file__).with_name("rank.py")
@@ -58,13 +58,6 @@ def _in_torch(frame: Frame) -> str | None:
 
 def _with_source(frame: Frame) -> str:
     source = linecache.getline(frame.file, frame.line).strip()
-    place = f"  {_name(frame.file)}, line {frame.line}, in {frame.function}"
+    name = cell_label(frame.file) or f'File "{frame.file}"'
+    place = f"  {name}, line {frame.line}, in {frame.function}"
     return f"{place}\n    {source}" if source else place
-
-
-def _name(file: str) -> str:
-    ipython = sys.modules.get("IPython")
-    compiler = getattr(ipython and ipython.get_ipython(), "compile", None)
-    # IPython 7 has no such method, but its cells' file names hold their numbers.
-    label = getattr(compiler, "format_code_name", lambda file: None)(file)
-    return " ".join(label) if label else f'File "{file}"'
