@@ -122,7 +122,8 @@ def test_a_wrong_call_names_its_cause(arguments, words, tmp_path, monkeypatch, c
         ("sys.exit(3)", 1),
         ("sys.exit('no data')", 1),
         ("1 / 0", 1),
-        ("signal.raise_signal(signal.SIGINT)", 130),
+        # A shell starts its background jobs with this signal ignored.
+        ("signal.signal(2, signal.default_int_handler); signal.raise_signal(2)", 130),
     ],
 )
 def test_the_status_follows_how_the_script_ends(ending, status, run):
