@@ -99,3 +99,14 @@ def test_endless_input_is_refused(run, monkeypatch):
 def test_help_describes_the_command(run):
     status, shown = run("--help")
     assert (status, "standard input" in shown) == (0, True)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a closed pipe gives another error there")
+def test_a_reader_that_stops_early_gets_no_traceback():
+    command = [sys.executable, "-m", "gradclinic", "explain"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, **pipes) as program:
+        program.stdout.close()
+        program.stdin.write(b"can't optimize a non-leaf Tensor")
+        program.stdin.close()
+        assert program.stderr.read() == b""

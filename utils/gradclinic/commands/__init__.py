@@ -5,6 +5,7 @@ A subcommand's docstring is its line in the help. Its `main(argv)` returns the e
 """
 
 import io
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -40,7 +41,12 @@ def dispatch(
         return 2
     try:
         with around:
-            return int(import_module(f"{package}.{first}").main(rest))
+            status = int(import_module(f"{package}.{first}").main(rest))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as under `| head`; Python would complain again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except WrongCall as error:
         print(f"{program} {first}: {error}", file=sys.stderr)
         return 2

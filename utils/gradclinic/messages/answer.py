@@ -43,7 +43,7 @@ def _explanation(entry: Entry, width: int) -> str:
             f"Cause\n{_folded(entry.cause, width, '  ', '  ')}",
             _list("Usual fixes", entry.fixes, width),
             _list("False fixes", entry.false_fixes, width),
-            "\n".join(["Lesson (open it with `gradclinic lab`)", *places]),
+            "\n".join(["Lesson (open it with `gradclinic lab`, or in Colab)", *places]),
         ]
     )
 
