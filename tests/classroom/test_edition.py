@@ -116,7 +116,7 @@ def test_build_writes_the_editions_notebooks_and_knows_when_they_are_stale(tmp_p
     assert main([*build, "--check"]) == 1
 
 
-def test_private_exercises_earn_full_marks_at_the_editions_points(edition, tmp_path):
+def test_private_exercises_earn_full_marks_and_keep_the_editions_points(edition, tmp_path):
     lessons = load_course(edition).lessons
     files = {
         f"ada/{FILE}": json.dumps(lessons[LESSON].solved),
@@ -137,6 +137,13 @@ def test_private_exercises_earn_full_marks_at_the_editions_points(edition, tmp_p
         (0, 5, "graded"),
     ]
     assert rows[2]["note"] == "own-centre: the answer cell is not in the notebook"
+
+    # Forgetting --course in a later run must not put our points in the place of these.
+    before = (tmp_path / "out" / "grades.csv").read_bytes()
+    forgetful = [sys.executable, "-m", "gradclinic_grader", *command[:4]]
+    done = subprocess.run(forgetful, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and f'add --course "{edition.resolve()}"' in done.stderr
+    assert (tmp_path / "out" / "grades.csv").read_bytes() == before
 
 
 def test_a_release_carries_the_private_checks_of_its_own_lessons_only(edition, tmp_path):

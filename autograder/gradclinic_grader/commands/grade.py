@@ -77,18 +77,34 @@ def _keep_apart(submissions: Path, out: Path) -> None:
         raise WrongCall(f"grading would write over {submissions}; choose another --out")
 
 
+def _keep_to_the_edition(course: Path | None, out: Path) -> None:
+    """A forgotten option would put our points and exercises in the place of the teacher's."""
+    from gradclinic_grader.grading.folder import OutputFolder
+
+    remembered = OutputFolder(out).own_edition
+    if course is None and remembered.is_file():
+        edition = remembered.read_text(encoding="utf-8", errors="replace")
+        raise WrongCall(
+            f'{out} was graded with your own edition: add --course "{edition}", '
+            "or choose another --out"
+        )
+
+
 def _grade(args: argparse.Namespace, workers: "Workers") -> tuple["Outcome", list[str]]:
     from gradclinic_grader.course import load_course
     from gradclinic_grader.grading.class_run import grade_class
-    from gradclinic_grader.grading.folder import OutputFolder
+    from gradclinic_grader.grading.folder import OutputFolder, write_whole
     from gradclinic_grader.grading.records import load_records
     from gradclinic_grader.submissions.batch import open_submissions
 
+    _keep_to_the_edition(args.course, args.out)
     course = load_course(args.course)
     hidden = [path for path in (args.submissions, args.course, args.roster) if path]
     known = load_records(OutputFolder(args.out))
     with open_submissions(args.submissions, course, args.lesson, args.roster, known) as batch:
         outcome = grade_class(batch, course, args.out, workers, Limits(args.timeout), hidden)
+        if args.course:
+            write_whole(OutputFolder(args.out).own_edition, str(args.course.resolve()))
         return outcome, batch.warnings
 
 

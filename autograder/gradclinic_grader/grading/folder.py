@@ -34,6 +34,11 @@ class OutputFolder:
         """What nbgrader has no place for: statuses, notes, and what each grade was made from."""
         return self.root / ".gradclinic"
 
+    @property
+    def own_edition(self) -> Path:
+        """Holds the path that `--course` last named, if it ever named one."""
+        return self.state / "course.txt"
+
     def record(self, student: str, lesson: str) -> Path:
         return self.state / "records" / student / f"{lesson}.json"
 
