@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from gradclinic.cell_lines import own_line
+from gradclinic.diagnosis.parallel.wording import listed
 from gradclinic.showing import in_notebook, without_traceback
 
 HEADING = "# This cell uses your answer"
@@ -48,7 +49,7 @@ def _after_cell(result: Any) -> None:
 
 def _message(unsolved: list[str], error: Exception) -> str:
     return (
-        f"Solve {' and '.join(unsolved)} first. This cell uses an answer that has not passed its "
+        f"Solve {listed(unsolved)} first. This cell uses an answer that has not passed its "
         f"check, and it stopped here:\n\n    {own_line(error) or ''}\n\n"
         f"{type(error).__name__}: {error}".removesuffix(": ")
     )
