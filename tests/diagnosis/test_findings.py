@@ -45,6 +45,15 @@ def test_the_picture_marks_the_node_that_saved_and_can_cross_processes():
     assert "line 2" in draw_faults(finding.graph).svg
 
 
+@pytest.mark.parametrize(
+    "kept, line, other",
+    [("net.out = out", 3, (4, "made the copy")), ("net = [out]", 4, (2, "computed the tensor"))],
+)
+def test_a_refused_deep_copy_shows_where_the_tensor_came_from(kept, line, other):
+    (finding,) = run(f"net = mlp(4, 1)\nout = net(x)\n{kept}\ncopy.deepcopy(net)").findings
+    assert (finding.place.line, roles(finding)) == (line, [other])
+
+
 def test_the_picture_names_the_parameters():
     (finding,) = run("net = nn.Linear(4, 4)\n" + OVERWRITTEN.replace("mlp(4, 4)", "net")).findings
     assert {"net.weight", "net.bias"} <= {node.name for node in finding.graph.nodes}

@@ -23,6 +23,8 @@ class Sort(Enum):
     SET_REQUIRES_GRAD = auto()
     SET_GRAD_MODE = auto()
     DETACHES_IN_PLACE = auto()
+    MAY_FAIL = auto()
+    """Recorded only if it raises, so that a rule sees its arguments."""
 
 
 class Operation(NamedTuple):
@@ -54,6 +56,7 @@ _BY_NAME = {
     SET_GRAD_ENABLED: Sort.SET_GRAD_MODE,
     "requires_grad_": Sort.SET_REQUIRES_GRAD,
     "detach_": Sort.DETACHES_IN_PLACE,
+    "__deepcopy__": Sort.MAY_FAIL,
     **dict.fromkeys(_names("item tolist numpy __array__ __float__ __int__"), Sort.LEAVES_TORCH),
     **dict.fromkeys(_names("embedding embedding_bag batch_norm instance_norm"), Sort.MAY_WRITE),
     **dict.fromkeys(
@@ -65,7 +68,7 @@ _BY_NAME = {
     **dict.fromkeys(
         _names("""backward grad size dim numel stride is_contiguous is_floating_point is_complex
             data_ptr untyped_storage storage_offset element_size __len__ __repr__ __format__
-            __hash__ __bool__ __index__ __deepcopy__ __reduce_ex__ __setstate__ share_memory_
+            __hash__ __bool__ __index__ __reduce_ex__ __setstate__ share_memory_
             register_hook retain_grad"""),
         Sort.IGNORED,
     ),
