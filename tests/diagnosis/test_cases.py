@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ FAULTS = [case for case in CASES if case.kind != "healthy"]
 
 
 def title(case):
-    return case.title
+    return f"{case.kind}: {case.title}"
 
 
 def values(variables):
@@ -53,3 +55,9 @@ def test_a_repaired_or_healthy_program_gives_none(case):
     assert result.findings == []
     if case.kind == "healthy":
         assert_watching_changed_nothing(result, case.source)
+
+
+def test_the_docs_have_a_row_for_each_kind():
+    page = (Path(__file__).parents[2] / "docs" / "diagnosis-rules.md").read_text(encoding="utf-8")
+    missing = {case.kind for case in FAULTS if f"\n| `{case.kind}` |" not in page}
+    assert not missing, "add a row to the table of kinds in docs/diagnosis-rules.md"

@@ -18,7 +18,15 @@ def test_the_teachers_table_has_each_lessons_exercises_and_points(name):
     [row] = [row for row in text(ROOT / "docs" / "course.md").splitlines() if f"| {name} |" in row]
     tests, written = (source(name).with_role(role) for role in ("test", "written"))
     wanted = [len(tests), sum(cell.points for cell in tests), sum(cell.points for cell in written)]
-    assert [int(number) for number in row.split("|")[3:6]] == wanted
+    written_down = [int(number) for number in row.split("|")[3:6]]
+    assert written_down == wanted, "update the exercises, points and written in docs/course.md"
+
+
+def test_no_page_miscounts_the_exercises():
+    total = sum(len(source(name).with_role("test")) for name in NAMES)
+    for page in PAGES:
+        for count in re.findall(r"(\d+) checked exercises", text(page)):
+            assert int(count) == total, f"{page.name} should say {total} checked exercises"
 
 
 @pytest.mark.parametrize("name", NAMES[1:])

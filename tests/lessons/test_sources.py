@@ -31,7 +31,8 @@ def test_nbgrader_accepts_the_metadata(folder, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_checks_are_the_notebooks_exercises_in_order(name):
     [lesson] = [lesson for lesson in lessons() if lesson.name == name]
-    assert list(lesson.exercises) == [cell.exercise for cell in source(name).with_role("test")]
+    tested = [cell.exercise for cell in source(name).with_role("test")]
+    assert list(lesson.exercises) == tested, "define one check an exercise, in the lesson's order"
 
 
 @pytest.mark.parametrize("name", NAMES)
