@@ -13,8 +13,10 @@ LESSONS = [case for n in NAMES for case in on_gpus(n, id=n, quick=n.startswith("
 # Torch says this once if a matrix product is the first thing that backward does on a GPU.
 HARMLESS = "no current CUDA context"
 SHOWN = {
+    "03_inplace_versions": ["error[overwritten-saved-tensor]"],
     "04_dataparallel": ["buffer     cuda:1", "The same gradient as on one GPU: True"],
-    "05_ddp_unused_parameters": ["gradient 20.0\nrank 1", "gap between the ranks: 0.0\n"],
+    "05_ddp_unused_parameters": ["gap between the ranks: 0.0\n", "error[ddp-unused-parameters]"],
+    "09_silent_bugs": ["fault[changed-input]", "diagnose: no findings."],
 }
 
 
@@ -25,11 +27,10 @@ def test_the_solved_lesson_runs_cleanly(machine, name, tmp_path):
     complaints = [output.text for output in outputs if output.get("name") == "stderr"]
     assert [text for text in complaints if HARMLESS not in text] == []
     assert progress_file.solved() == {cell.exercise for cell in source(name).with_role("test")}
-    printed = "".join(output.get("text", "") for output in outputs)
-    assert [words for words in SHOWN.get(name, []) if words not in printed] == []
-    texts = [output.get("data", {}).get("text/plain", "") for output in outputs]
+    texts = [o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs]
+    assert [words for words in SHOWN.get(name, []) if words not in "".join(texts)] == []
     assert [t for t in texts if "(expected here)" in t and not triage(t).explained] == []
-    assert [t for t in [*texts, printed] if "could not be recorded" in t] == []
+    assert [t for t in texts if "could not be recorded" in t] == []
 
 
 @pytest.mark.parametrize("machine", on_gpus(quick=False))
