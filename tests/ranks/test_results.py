@@ -186,6 +186,12 @@ def test_a_quiet_call_prints_nothing_and_leaves_no_file(capfd, tmp_path, monkeyp
     assert not list(tmp_path.glob("gradclinic*"))
 
 
+def test_the_temporary_folder_may_have_any_name(tmp_path, monkeypatch):
+    (folder := tmp_path / "José Müller").mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    assert run_ranks(lambda rank, world_size: rank, 1) == [0]
+
+
 def test_what_cannot_be_sent_is_named():
     lock = threading.Lock()
 

@@ -1,6 +1,7 @@
 """The life of one rank: take on the caller's surroundings, join the group, run, answer."""
 
 import contextlib
+import ctypes
 import faulthandler
 import importlib
 import io
@@ -16,6 +17,7 @@ import time
 import traceback
 from datetime import timedelta
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -118,10 +120,22 @@ def _join_group(folder: Folder, rank: int, world_size: int) -> None:
         # NCCL refuses two ranks on one GPU, and any tensor on the CPU.
         if len(gpus) >= world_size and dist.is_nccl_available():
             backend = "cpu:gloo,cuda:nccl"
-    store = dist.FileStore(str(folder.store), world_size)
+    store = dist.FileStore(_for_c(folder.store), world_size)
     # The caller keeps the time: torch's own timeout would not say where each rank was.
     forever = timedelta(days=7)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=forever)
+
+
+def _for_c(file: Path) -> Any:
+    """On Windows, torch opens it in the system's code page, and a user's name may be in it."""
+    if sys.platform != "win32" or str(file).isascii():
+        return str(file)
+    short = ctypes.create_unicode_buffer(32768)
+    ctypes.windll.kernel32.GetShortPathNameW(str(file.parent), short, len(short))
+    try:
+        return str(Path(short.value or file.parent, file.name)).encode("mbcs")
+    except UnicodeEncodeError:
+        raise RuntimeError(f"torch cannot open {file}. Set TMPDIR to another folder.") from None
 
 
 def _loopback() -> str:
