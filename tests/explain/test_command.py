@@ -85,8 +85,9 @@ def test_no_text_is_a_wrong_call(run, words, stdin):
     assert (status, "there is no text to explain" in shown) == (2, True)
 
 
-def test_a_missing_log_is_not_taken_for_a_message(run, tmp_path):
-    status, shown = run(str(tmp_path / "train.log"))
+@pytest.mark.parametrize("name", ["train.log", "My Documents/train.log"])
+def test_a_missing_log_is_not_taken_for_a_message(name, run, tmp_path):
+    status, shown = run(str(tmp_path / name))
     assert (status, "cannot read" in shown) == (2, True)
 
 

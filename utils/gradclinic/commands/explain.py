@@ -64,7 +64,8 @@ def _paste(words: list[str]) -> str:
 
 
 def _is_meant_as_a_file(words: list[str]) -> bool:
-    return len(words) == 1 and bool(re.fullmatch(r"\S+\.(?:log|txt|out|err)", words[0]))
+    stem = r"\S+|(?:[A-Za-z]:|\.*)[/\\][^:\n]+"  # spaces only in what begins as a path does
+    return len(words) == 1 and bool(re.fullmatch(rf"(?:{stem})\.(?:log|txt|out|err)", words[0]))
 
 
 def _read_file(name: str) -> str:
