@@ -103,9 +103,16 @@ def _adopt_surroundings(job: Job, rank: int, world_size: int) -> None:
 
 def _reduce_for_a_worker(pickler: ForkingPickler, value: Any) -> Any:
     """Let a cell's Dataset reach DataLoader workers that are spawned, and cannot import it."""
-    if isinstance(value, type | FunctionType) and value.__module__ == "__main__":
+    if isinstance(value, type | FunctionType) and not _can_be_imported(value):
         return pickle.loads, (cloudpickle.dumps(value),)
     return NotImplemented
+
+
+def _can_be_imported(value: type | FunctionType) -> bool:
+    found: Any = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is value and value.__module__ != "__main__"
 
 
 def _join_group(folder: Folder, rank: int, world_size: int) -> None:
