@@ -66,6 +66,11 @@ FAULTS = {
         net = DDP(Heads())  #!
         train(net, 1, lambda out: out[0].mean())
         """, ("out[0]", "sum(out)")),
+    "one step only, and the wrapper is collected": (UNUSED, "`b.weight`", """
+        import gc
+        train(DDP(Heads()), 1, lambda out: out[0].mean())  #!
+        gc.collect()
+        """, ("out[0]", "sum(out)")),
     "encoder under no_grad": (UNUSED, "cut off from the loss", """
         class Net(Heads):
             def forward(self, x):

@@ -26,6 +26,7 @@ from gradclinic.patches import Patches
 
 _DDP = "torch.nn.parallel.DistributedDataParallel"
 _WALKED_FORWARDS = 4
+_MOST_UNFINISHED = 4
 
 
 class DDPRecorder:
@@ -43,6 +44,8 @@ class DDPRecorder:
         self._inside: WrapperState | None = None
         self._backward_at: Place | None = None
         self._reached: dict[WrapperState, list[str]] = {}
+        self._unfinished: dict[WrapperState, nn.Module | None] = {}
+        """Modules that DDP still waits for, kept so that they are not collected before the end."""
         self._depth = 0
         self.reducing = False
         """Whether backward has computed every gradient, so that only DDP's wait is left."""
@@ -68,9 +71,10 @@ class DDPRecorder:
 
     def finish(self, how: str) -> None:
         if how not in ("failed", "stopped"):
-            for state in self._live():
+            for state in dict.fromkeys([*self._live(), *self._unfinished]):
                 if state.expects_gradients and state.arrivals and not self._depth:
                     self._report_unused(state, raised=False)
+        self._unfinished = {}
         self._weights.finish()
 
     def _live(self) -> list[WrapperState]:
@@ -241,6 +245,8 @@ class DDPRecorder:
                         self._weights.not_averaged(
                             state, [name], "checkpoint", arrivals[0].checkpoint_at
                         )
+        waiting = [s for s in (*self._unfinished, *self._reached) if s.expects_gradients]
+        self._unfinished = {state: state.module() for state in waiting[-_MOST_UNFINISHED:]}
         self._weights.backward_ended()
 
     def _backward_failed(self, message: str, roots: Any) -> None:

@@ -29,7 +29,7 @@ class WrapperState:
     """It holds the wrapper and its parameters weakly, and never a graph."""
 
     def __init__(self, ddp: Any, number: int, group: Group, wrapped_at: Place | None) -> None:
-        self.ddp, self._module = weakref.ref(ddp), weakref.ref(ddp.module)
+        self.ddp, self.module = weakref.ref(ddp), weakref.ref(ddp.module)
         self._ignored = set(ddp.parameters_to_ignore)
         self.number, self.group, self.wrapped_at = number, group, wrapped_at
         self.option: Any = "find_unused_parameters" if ddp.find_unused_parameters else ""
@@ -63,7 +63,7 @@ class WrapperState:
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """Those that should be equal on all ranks."""
-        if (module := self._module()) is None:
+        if (module := self.module()) is None:
             return {}
         return {name: p for name, p in module.named_parameters() if name not in self._ignored}
 
@@ -93,8 +93,8 @@ class WrapperState:
         made_at: Callable[[Any], Place | None],
         cut_at: Callable[..., Related | None],
     ) -> UnusedParameter:
-        parameter, ddp = self.counted[name], self.ddp()
-        owners = _owners(ddp.module, name) if ddp else []
+        parameter, module = self.counted[name], self.module()
+        owners = [] if module is None else _owners(module, name)
         made = next(filter(None, map(made_at, [parameter, *reversed(owners)])), None)
 
         def because(reason: Any, place: Place | None, role: str) -> UnusedParameter:
