@@ -46,9 +46,9 @@ def test_a_notebook_with_its_answers_filled_in_runs_alone(colab_edition, python,
     outputs = [output for cell in done.cells for output in cell.get("outputs", [])]
     pictures = [output for output in outputs if "image/svg+xml" in output.get("data", {})]
     assert len(pictures) >= (1 if name.startswith("00") else 4)
-    assert not [
-        text for text in map(said, done.cells) if "<cell line" in text or "/ipykernel_" in text
-    ]
+    # A replica's error quotes a traceback, which is torch's own text.
+    ours = [said(cell).partition("Original Traceback")[0] for cell in done.cells]
+    assert [text for text in ours if "<cell line" in text or "/ipykernel_" in text] == []
     assert added(tmp_path) == {"gradclinic", "pygraphviz", "torchviz"}
 
 
