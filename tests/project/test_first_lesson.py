@@ -21,6 +21,8 @@ class Notebook:
         self.cell = page.locator(".jp-Notebook .jp-Cell.jp-mod-active")
 
     def wait_for_the_kernel(self):
+        # The toolbar's circle is idle before there is a kernel too, when a run would be dropped.
+        expect(self.page.locator("#jp-main-statusbar")).to_contain_text("(ipykernel) | Idle")
         expect(self.page.locator(".jp-Notebook-ExecutionIndicator")).to_have_attribute(
             "data-status", "idle"
         )
