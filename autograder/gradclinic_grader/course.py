@@ -102,11 +102,19 @@ def load_course(folder: Path | None = None) -> Course:
 
     exercises = {name: lesson.points for name, lesson in ours.items()}
     edition = read_edition(folder, solutions / "source", exercises)
-    lessons = ours | {
-        name: Lesson(name, solved_notebook(source), learner_notebook(source), edition.dropped)
-        for name, source in edition.changed.items()
-    }
+    lessons = dict(ours)
+    for name, source in edition.changed.items():
+        solved, learner = _marked(solved_notebook(source)), _marked(learner_notebook(source))
+        lessons[name] = Lesson(name, solved, learner, edition.dropped)
     return Course({n: lessons[n] for n in edition.lessons}, edition.checks, edition.private)
+
+
+def _marked(notebook: NotebookNode) -> NotebookNode:
+    """So that `grade` notices a forgotten --course. Some editors keep only the cells' metadata."""
+    for cell in notebook.cells:
+        if cell.metadata.gradclinic.role in ("test", "written"):
+            cell.metadata.gradclinic.own_edition = True
+    return notebook
 
 
 def lesson_folders() -> tuple[Path, Path]:

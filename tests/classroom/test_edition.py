@@ -146,6 +146,35 @@ def test_private_exercises_earn_full_marks_and_keep_the_editions_points(edition,
     assert (tmp_path / "out" / "grades.csv").read_bytes() == before
 
 
+def test_a_first_grade_without_the_edition_says_so_and_the_next_mends_it(edition, tmp_path):
+    assert release(tmp_path / "handout", "--course", edition) == 0
+    notebook = json.loads((tmp_path / "handout" / FILE).read_bytes()) | {"metadata": {}}
+    # More flagged rows than the command prints.
+    write(tmp_path / "class", {f"student{n}/{FILE}": json.dumps(notebook) for n in range(21)})
+
+    def grade(*options):
+        command = ["-m", "gradclinic_grader", "grade", "class", "--out", "out", *options]
+        done = subprocess.run([sys.executable, *command], cwd=tmp_path, capture_output=True)
+        page = (tmp_path / "out" / "overview.html").read_bytes()
+        return done.returncode, b"again with --course" in done.stdout, b"--course" in page
+
+    assert grade() == (1, True, True)
+    assert grade("--course", edition) == (0, False, False)
+    with open(tmp_path / "out" / "grades.csv", encoding="utf-8-sig", newline="") as file:
+        assert {float(row["max_score"]) for row in csv.DictReader(file)} == {FULL_MARKS}
+
+
+def test_a_lesson_that_the_edition_leaves_alone_is_not_taken_for_its_own(edition, tmp_path):
+    write(edition, {"course.toml": ""})
+    lessons = load_course(edition).lessons
+    files = {
+        f"{student}/{name}.ipynb": json.dumps(lessons[name].learner)
+        for student, name in [("ada", "02_detach"), ("bo", LESSON), ("cy", "90_exam")]
+    }
+    with open_submissions(write(tmp_path / "class", files), course()) as batch:
+        assert batch.in_own_edition == 2
+
+
 def test_a_release_carries_the_private_checks_of_its_own_lessons_only(edition, tmp_path):
     assert release(tmp_path / "out", "--course", edition, "--hints", 0) == 0
     files = {n: data for n, data in library(tmp_path / "out").items() if "exercises/" in n}

@@ -102,6 +102,12 @@ def _grade(args: argparse.Namespace, workers: "Workers") -> tuple["Outcome", lis
     hidden = [path for path in (args.submissions, args.course, args.roster) if path]
     known = load_records(OutputFolder(args.out))
     with open_submissions(args.submissions, course, args.lesson, args.roster, known) as batch:
+        if batch.in_own_edition and not args.course:
+            batch.warnings.insert(
+                0,
+                f"{batch.in_own_edition} student(s) worked in a teacher's own edition, and were "
+                "graded with our points and exercises. Run this again with --course DIR.",
+            )
         outcome = grade_class(batch, course, args.out, workers, Limits(args.timeout), hidden)
         if args.course:
             write_whole(OutputFolder(args.out).own_edition, str(args.course.resolve()))
@@ -114,7 +120,8 @@ def _report(outcome: "Outcome", warnings: list[str], out: Path) -> int:
     print(f"Ran {outcome.examined} notebook(s); {outcome.unchanged} had not changed.")
     print(f"{out / 'grades.csv'}: {statuses}.")
     troubled = [r for r in outcome.results if r.status in ("flagged", "unreadable")]
-    lines = [f"{r.status}: {r.student}, {r.lesson}: {r.note}" for r in troubled] + warnings
+    # The warnings lead, since they are in no row, and one may be the cause of every flag.
+    lines = warnings + [f"{r.status}: {r.student}, {r.lesson}: {r.note}" for r in troubled]
     for line in lines[:20]:
         print(" ", printable(line))
     if len(lines) > 20:

@@ -57,7 +57,8 @@ def open_submissions(
             raise WrongCall(" ".join([f"{path} holds no submission.", advice, *owners.warnings]))
         batch = Batch(download, students, outlines, named)
         if not batch.lessons:
-            raise WrongCall(f"{path} holds no notebook of this course: name one with --lesson")
+            advice = "name one with --lesson, or your own edition with --course"
+            raise WrongCall(f"{path} holds no notebook of this course: {advice}")
         batch.warnings += download.warnings + owners.warnings
         yield batch
 
@@ -94,6 +95,8 @@ class Batch:
         self.lessons = named or [each.lesson for each in ours if each.lesson.name in found]
         #: What the teacher should know that belongs to no row, such as a file with no owner.
         self.warnings: list[str] = []
+        #: How many students worked in a teacher's own edition.
+        self.in_own_edition = sum(each.has_own_edition for _, each in self._surveys)
 
     def __len__(self) -> int:
         return len(self._surveys) * len(self.lessons)

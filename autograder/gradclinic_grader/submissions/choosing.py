@@ -47,6 +47,7 @@ class Failure:
 class Survey:
     versions: dict[str, list[Version]] = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)
+    has_own_edition: bool = False  # a file is of a lesson that the teacher changed
 
     def lessons_meant(self) -> set[str]:
         """Whoever zips their whole folder hands in the lessons they worked on, not all the rest."""
@@ -107,6 +108,7 @@ def survey(download: Download, uploads: Sequence[Upload], outlines: Sequence[Out
 def _look_at(
     file: NotebookFile, upload: Upload, outlines: Sequence[Outline], found: Survey
 ) -> None:
+    found.has_own_edition |= any(cell.is_own_edition for cell in file.cells)
     lessons = recognise(file, outlines)
     if not lessons and file.is_damaged:
         raise Unreadable("is damaged or cut short, and no answer in it can be read")

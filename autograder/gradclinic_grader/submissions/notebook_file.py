@@ -45,6 +45,7 @@ class Cell:
     id: str = ""
     grade_id: str = ""
     role: str = ""
+    is_own_edition: bool = False  # from a lesson that the teacher changed
     run: int | None = None  # its execution count
     pictures: dict[str, dict[str, str]] = field(default_factory=dict)  # pasted into Markdown
 
@@ -186,6 +187,7 @@ def _cell(raw: Any) -> Cell | None:
         id=_string(raw.get("id")) or _string(_at(raw, "metadata", "id")),
         grade_id=_string(_at(raw, "metadata", "nbgrader", "grade_id")),
         role=_string(_at(raw, "metadata", "gradclinic", "role")),
+        is_own_edition=_at(raw, "metadata", "gradclinic", "own_edition") is True,
         run=run if isinstance(run, int) else None,
         pictures=_pictures(raw.get("attachments")),
     )
