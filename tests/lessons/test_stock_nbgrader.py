@@ -5,10 +5,12 @@ import shutil
 import subprocess
 import sys
 
+import nbformat
 import pytest
 from nbgrader.api import Gradebook
 
-from lessons.harness import NAMES, ROOT, source
+from gradclinic_grader.authoring.writing import write
+from lessons.harness import NAMES, ROOT, notebook, source
 
 ONE_FAST = [n if n.startswith("03") else pytest.param(n, marks=pytest.mark.slow) for n in NAMES]
 
@@ -43,3 +45,21 @@ def test_solved_earns_every_point_and_untouched_none_with_either_grader(name, tm
     run("gradclinic_grader", "grade", "submitted", "--out", "ours", "--lesson", name, cwd=tmp_path)
     with open(tmp_path / "ours" / "grades.csv", encoding="utf-8-sig", newline="") as file:
         assert {row["student"]: float(row["score"]) for row in csv.DictReader(file)} == wanted
+
+
+@pytest.mark.parametrize("name", ONE_FAST)
+def test_a_released_course_reads_a_gpu_outside_any_function_as_the_cpu(name, tmp_path):
+    run("gradclinic_grader", "release", "--nbgrader", "--out", ".", "--lesson", name, cwd=tmp_path)
+    book = notebook("solutions", name)
+    for cell in book.cells:
+        if cell.metadata.gradclinic.role == "answer":
+            cell.source = f"import torch\nONE = torch.ones(1).cuda()\n{cell.source}"
+    write(tmp_path / "submitted" / "ada" / name / f"{name}.ipynb", book)
+
+    run("nbgrader", "autograde", name, cwd=tmp_path)
+    with Gradebook(f"sqlite:///{tmp_path / 'gradebook.db'}") as gradebook:
+        submission = gradebook.find_submission(name, "ada")
+        assert submission.code_score == submission.max_code_score > 0
+    graded = nbformat.read(tmp_path / "autograded" / "ada" / name / f"{name}.ipynb", 4)
+    outputs = [output for cell in graded.cells for output in cell.get("outputs", [])]
+    assert [output.evalue for output in outputs if output.output_type == "error"] == []
