@@ -72,7 +72,8 @@ def gap(one, other):
 #
 # `run_ranks(fn)` calls `fn(rank, world_size)` in two real processes, and returns their results. Each
 # process is a **rank**, and their number is the **world size**. It needs no GPU. The first call
-# takes a few seconds. So does every call on a machine with a GPU, which the ranks then share.
+# takes a few seconds. So does every call on macOS and Windows, the checks' too, and on a machine with
+# a GPU, which the ranks then share.
 
 
 # %%
