@@ -114,11 +114,13 @@ def load_from_wrapper():
 
 @contextmanager
 def one_rank():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        store = dist.FileStore(os.path.join(folder, "store"), 1)  # Windows has no HashStore
+        dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
 
 
 def train_one_branch(**options):

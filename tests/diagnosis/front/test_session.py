@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from explain.provoking import one_rank
 from gradclinic import diagnose, run_ranks
 from gradclinic.diagnosis.findings import Finding, Place, Related
 from gradclinic.diagnosis.merging import Result, merge
@@ -79,11 +80,10 @@ def test_everything_is_restored_and_no_thread_is_left():
         return functions, sys.gettrace(), dict(nn.modules.module._global_forward_pre_hooks)
 
     def train():
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        net = DistributedDataParallel(nn.Linear(2, 1))
-        net(torch.ones(2)).backward()
-        torch.optim.SGD(net.parameters()).step()
-        dist.destroy_process_group()
+        with one_rank():
+            net = DistributedDataParallel(nn.Linear(2, 1))
+            net(torch.ones(2)).backward()
+            torch.optim.SGD(net.parameters()).step()
 
     train()
     before = state()
