@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import psutil
 import pytest
@@ -113,6 +114,27 @@ def test_junk_on_the_kernels_connection_is_an_accident(launcher, junk):
 def test_checks_that_do_not_load_stop_the_run_and_say_why(launcher):
     with pytest.raises(NoKernel, match="No module named 'not_installed'"):
         Kernel(launcher, Settings(checks="import not_installed"), 1)
+
+
+EITHER_WAY = [pytest.param(True, marks=on_linux, id="forked"), pytest.param(False, id="fresh")]
+
+
+@pytest.mark.parametrize("fork", EITHER_WAY)
+def test_a_torch_that_aborts_as_it_loads_is_quoted_once(fork, tmp_path, monkeypatch):
+    abort = "import os; os.write(2, b'OMP: Error #15\\n'); os._exit(3)"
+    (tmp_path / "torch.py").write_text(abort, encoding="utf-8")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with closing(Launcher(fork)) as launcher:
+        for _ in range(2):
+            with pytest.raises(NoKernel, match=r"starting\.\nOMP: Error #15$"):
+                Kernel(launcher, Settings(), 1)
+
+
+@pytest.mark.parametrize("fork", EITHER_WAY)
+def test_a_student_cannot_write_to_the_launchers_log(fork):
+    with closing(Launcher(fork)) as launcher, Kernel(launcher, Settings(), 1) as kernel:
+        assert kernel.run("import os; os.write(2, b'from a cell')").error is None
+        assert "from a cell" not in launcher.last_words()
 
 
 @on_linux

@@ -119,7 +119,9 @@ class Kernel:
         for _ in range(int(600 / TICK)):
             message = self._next()
             if message is None or (message and key not in message):
-                raise NoKernel((message or {}).get("failed", "it ended while starting"))
+                why = (message or {}).get("failed")
+                words = self._launcher.last_words()
+                raise NoKernel(why or f"a kernel ended while it was starting.\n{words}".strip())
             if message:
                 return message[key]
         raise NoKernel("it did not start in ten minutes")

@@ -5,6 +5,7 @@ import site
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
@@ -41,7 +42,9 @@ class Launcher:
 
     def __init__(self, fork: bool = sys.platform == "linux") -> None:
         self._lock = threading.Lock()
-        self._parent = _WarmParent() if fork else None
+        # A new process's stderr, until torch has loaded. No student's code can reach it.
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._parent = _WarmParent(self._log) if fork else None
         self.closed = False
 
     def launch(self) -> Connection:
@@ -50,19 +53,33 @@ class Launcher:
                 raise NoKernel("grading was stopped")
             if self._parent is None:
                 process = _python(
-                    "fresh", os.getpid(), stdin=subprocess.PIPE, stdout=subprocess.PIPE
+                    "fresh",
+                    os.getpid(),
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    log=self._log,
                 )
                 assert process.stdin and process.stdout
                 return Connection(process.stdin, process.stdout, process)
             if self._parent.process.poll() is not None:
                 self._parent.close()
-                self._parent = _WarmParent()
+                self._parent = _WarmParent(self._log)
             return self._parent.fork()
+
+    def last_words(self) -> str:
+        """What the processes printed as they started. A native library's abort raises nothing."""
+        with self._lock:
+            if self.closed:
+                return ""
+            self._log.seek(0)
+            lines = self._log.read()[-2000:].decode("utf-8", errors="replace").splitlines()
+        return "\n".join(dict.fromkeys(lines))  # each attempt says the same
 
     def close(self) -> None:
         """Kernels that are still running notice within a moment, and stop."""
         with self._lock:
             self.closed = True
+            self._log.close()
             if self._parent is not None:
                 self._parent.close()
 
@@ -70,10 +87,12 @@ class Launcher:
 class _WarmParent:
     """It is handed only the ends of pipes, so no kernel inherits anything of another student's."""
 
-    def __init__(self) -> None:
+    def __init__(self, log: IO[bytes]) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self.process = _python("warm_parent", stdin=theirs.fileno(), stdout=subprocess.DEVNULL)
+            self.process = _python(
+                "warm_parent", stdin=theirs.fileno(), stdout=subprocess.DEVNULL, log=log
+            )
 
     def fork(self) -> Connection:
         their_requests, requests = os.pipe()
@@ -91,14 +110,16 @@ class _WarmParent:
         self.process.wait()
 
 
-def _python(module: str, *arguments: int, stdin: int, stdout: int) -> "subprocess.Popen[bytes]":
+def _python(
+    module: str, *arguments: int, stdin: int, stdout: int, log: IO[bytes]
+) -> "subprocess.Popen[bytes]":
     # Not `-m`, since IPython replaces `__main__`.
     code = f"from gradclinic_grader.kernels.inside.{module} import main; main{arguments}"
     return subprocess.Popen(
         [sys.executable, "-c", code],
         stdin=stdin,
         stdout=stdout,
-        stderr=subprocess.DEVNULL,
+        stderr=log,
         env=_environment(),
         # Each keeps Ctrl-C for the grader: the first on POSIX, the second on Windows.
         start_new_session=True,
@@ -109,6 +130,7 @@ def _python(module: str, *arguments: int, stdin: int, stdout: int) -> "subproces
 _INHERITED = (
     *("PATH", "HOME", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONHOME", "PYTHONNOUSERSITE"),
     *("MPLCONFIGDIR", "XDG_CACHE_HOME", "SYSTEMROOT", "WINDIR", "USERPROFILE", "LOCALAPPDATA"),
+    "KMP_DUPLICATE_LIB_OK",  # where two packages bring an OpenMP each, torch aborts without it
 )
 
 

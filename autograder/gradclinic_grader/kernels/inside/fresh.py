@@ -21,6 +21,7 @@ def main(grader: int) -> None:
     try:
         from gradclinic_grader.kernels.inside.server import Server
 
+        os.dup2(nowhere, 2)  # until here it was the launcher's log
         if settings := channel.receive(requests):
             channel.send(replies, pid=os.getpid())
             Server().serve(settings, Path(settings["scratch"]), "none", requests, replies)

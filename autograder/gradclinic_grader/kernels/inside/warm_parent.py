@@ -35,6 +35,7 @@ def main() -> NoReturn:
         server.warm_up()
     except Exception:
         server = traceback.format_exc()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # until here it was the launcher's log
     # Or the collector would write to every object, and each kernel would copy all the pages.
     gc.freeze()
     gc.enable()
