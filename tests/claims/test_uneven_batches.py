@@ -3,9 +3,11 @@
 import multiprocessing
 import pickle
 import random
+import sys
 import threading
 
 import numpy
+import psutil
 import pytest
 import torch
 from nbformat.v4 import new_code_cell
@@ -75,8 +77,12 @@ def test_a_stream_refuses_a_distributed_sampler():
 
 def test_a_sample_with_a_graph_is_refused_as_the_dataset_is_sent_to_a_spawned_worker():
     dataset = TensorDataset(2 * torch.ones(4, requires_grad=True))
+    before = set(psutil.Process().children())
     with pytest.raises(RuntimeError, match="Cowardly refusing to serialize non-leaf"):
         iter(DataLoader(dataset, num_workers=1, multiprocessing_context="spawn"))
+    if sys.platform == "win32":
+        # The worker has started all the same, and would take the pipe of the next one.
+        psutil.wait_procs(set(psutil.Process().children()) - before, timeout=60)
 
 
 def test_a_function_defined_inside_another_cannot_be_pickled():

@@ -287,6 +287,13 @@ PROGRAMS = {
     "worker-cannot-import": [
         lambda: run_script(f"if __name__ == '__main__':\n def f(): pass\n {SPAWN.format('f')}")
     ],
+    # What Windows runs in a worker whose parent failed to pickle it, on a pipe as empty as that.
+    "worker-got-nothing": [
+        lambda: run_script(
+            "import os, multiprocessing.spawn\nreading, writing = os.pipe()\nos.close(writing)\n"
+            "multiprocessing.spawn._main(reading, None)"
+        )
+    ],
     "no-main-guard": [lambda: run_script(SPAWN.format("print"))],
     "worker-died": [lambda: load([1, 2], collate_fn=lambda _: os._exit(1))],
     "worker-killed": [lambda: load([1], collate_fn=lambda _: signal.raise_signal(signal.SIGKILL))],
@@ -310,6 +317,7 @@ PROGRAMS = {
 }
 
 UNRELATED = {
+    "an empty checkpoint": lambda: pickle.loads(b""),
     "matrix shapes": lambda: torch.ones(2, 3) @ torch.ones(2, 3),
     "broadcast": lambda: torch.ones(2) + torch.ones(3),
     "cat": lambda: torch.cat([torch.ones(2, 3), torch.ones(2, 4)]),
