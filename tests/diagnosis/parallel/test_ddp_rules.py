@@ -248,6 +248,33 @@ FAULTS = {
         net(batch()).mean().backward()  #!
         opt.step()
         """, ("DDP(net)", "net = DDP(net)")),
+    "one step round a wrapper, and all is collected": (DRIFT, "goes round the DDP wrapper", """
+        import gc
+        def main():
+            net = DDP(mlp())
+            opt = sgd(net)
+            net.module(batch()).mean().backward()  #!
+            opt.step()
+        main()
+        gc.collect()
+        """, ("net.module(", "net(")),
+    "one step under no_sync, and all is collected": (DRIFT, "under `no_sync()`", """
+        import gc
+        def main():
+            net = DDP(mlp())
+            with net.no_sync():  #!
+                train(net, 1)
+        main()
+        gc.collect()
+        """, ("net.no_sync()", "contextlib.nullcontext()")),
+    "no optimiser, and all is collected": (DRIFT, "goes round the DDP wrapper", """
+        import gc
+        def main():
+            net = DDP(mlp())
+            net.module(batch()).mean().backward()  #!
+        main()
+        gc.collect()
+        """, ("net.module(", "net(")),
     "a skip after lines are no longer followed": (BRANCHES, "waits in `barrier`", """
         net = DDP(nn.Linear(3, 1))
         for step in range(220):

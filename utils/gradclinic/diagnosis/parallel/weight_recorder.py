@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -34,6 +34,8 @@ class WeightRecorder:
         self._unwrapped: weakref.WeakValueDictionary[Key, Any] = weakref.WeakValueDictionary()
         self._optimisers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._unaveraged: dict[Key, tuple[Any, Place | None, WrapperState]] = {}
+        self._last_trained: dict[WrapperState, torch.nn.Module | None] = {}
+        """Kept for the sample at the end, by when the function that trained them has returned."""
         self._written: set[object] = set()
         self._counts: Counter[str] = Counter()
         self._position, self._since_position = -1, Counter[str]()
@@ -70,6 +72,8 @@ class WeightRecorder:
 
     def backward_starts(self, place: Place | None) -> None:
         self._backward_at = place
+        if states := self._states():
+            self._last_trained = {state: state.module() for state in states}
         self._sample("backward")
 
     def backward_ended(self) -> None:
@@ -87,28 +91,28 @@ class WeightRecorder:
 
     def finish(self) -> None:
         self._trail.after_line = None
-        self._sample("end")
+        self._sample("end", also=self._last_trained)
         self._write_unaveraged(None)
+        self._last_trained = {}
         self._trail.write()
 
-    def _parameters(self) -> dict[Key, Any]:
-        wrapped = {s.key(name): p for s in self._states() for name, p in s.parameters().items()}
+    def _parameters(self, also: Iterable[WrapperState] = ()) -> dict[Key, Any]:
+        states = [*also, *self._states()]
+        wrapped = {s.key(name): p for s in states for name, p in s.parameters().items()}
         return wrapped | dict(self._unwrapped)
 
     def _is_due(self, what: str) -> bool:
         self._counts[what] += 1
         return self._counts[what] <= _FIRST_SAMPLES or self._counts[what] % _THEN_EVERY == 0
 
-    def _sample(self, moment: Any) -> None:
+    def _sample(self, moment: Any, also: Collection[WrapperState] = ()) -> None:
         # Counting from the last collective keeps ranks aligned, though join() lets them skip steps.
-        positions = self._trail.positions()
-        position = sum(
-            n for group, n in positions.items() if group in {s.group for s in self._states()}
-        )
+        groups = {state.group for state in (*also, *self._states())}
+        position = sum(n for group, n in self._trail.positions().items() if group in groups)
         if position != self._position:
             self._position, self._since_position = position, Counter()
         self._since_position[moment] += 1
-        if self._is_due(moment) and (parameters := self._parameters()):
+        if self._is_due(moment) and (parameters := self._parameters(also)):
             with torch_internals.unseen():
                 values = {key: tensor_print(p) for key, p in parameters.items()}
                 ended = parameters.items() if moment == "end" else ()
@@ -147,14 +151,15 @@ class WeightRecorder:
     def _write_unaveraged(self, stepped: set[int] | None) -> None:
         """`stepped` holds the ids of the parameters that an optimiser is about to move."""
         causes: dict[Any, list[Key]] = defaultdict(list)
-        for state in self._states():
+        live = self._states()
+        for state in dict.fromkeys([*live, *self._last_trained]) if stepped is None else live:
             for name, parameter in state.parameters().items():
                 if stepped is not None and id(parameter) not in stepped:
                     continue
                 cause: Any
                 if name in state.converted_at:
                     cause = "converted", state.converted_at[name], state
-                elif state.ddp() is None:
+                elif state.ddp() is None and state in live:  # dropped before its first call
                     cause = "bypass", state.route[1], state
                 elif state.counted.get(name) is parameter:
                     cause = self._unaveraged.get(state.key(name))
