@@ -275,6 +275,31 @@ FAULTS = {
         main()
         gc.collect()
         """, ("net.module(", "net(")),
+    "head outside the wrapper, and all is collected": (DRIFT, "no DDP wrapper holds them", """
+        import gc
+        def main():
+            net = DDP(mlp())
+            head = nn.Linear(1, 1)  #!
+            opt = sgd(nn.ModuleList([net, head]))
+            head(net(batch())).square().mean().backward()
+            opt.step()
+        main()
+        gc.collect()
+        """, ("nn.Linear(1, 1)", "DDP(nn.Linear(1, 1))")),
+    "head with its own optimiser, and all is collected": (DRIFT, "no DDP wrapper holds them", """
+        import gc
+        def main():
+            net = DDP(mlp())
+            head = nn.Linear(1, 1)  #!
+            optimisers = sgd(net), sgd(head)
+            for _ in range(2):
+                head(net(batch())).square().mean().backward()
+                for opt in optimisers:
+                    opt.step()
+                    opt.zero_grad()
+        main()
+        gc.collect()
+        """, ("nn.Linear(1, 1)", "DDP(nn.Linear(1, 1))")),
     "a skip after lines are no longer followed": (BRANCHES, "waits in `barrier`", """
         net = DDP(nn.Linear(3, 1))
         for step in range(220):
@@ -358,6 +383,24 @@ HEALTHY = {
             net.module(batch().requires_grad_()).sum().backward()
             net.module.load_state_dict(mlp().state_dict())
         dist.barrier()
+        """,
+    "each batch gets a perturbation with an optimiser of its own": """
+        import gc
+        def main():
+            net = DDP(mlp())
+            opt = sgd(net)
+            for _ in range(3):
+                x, delta = batch(), nn.Parameter(torch.zeros(6, 3))
+                attack = torch.optim.SGD([delta], lr=0.1)
+                for _ in range(2):
+                    delta.grad, = torch.autograd.grad(-net.module(x + delta).mean(), delta)
+                    attack.step()
+                opt.zero_grad()
+                net(x + delta.detach()).square().mean().backward()
+                opt.step()
+            return delta
+        last = main()
+        gc.collect()
         """,
     "gradients averaged by hand": """
         net = DDP(mlp())

@@ -12,6 +12,7 @@ from gradclinic.diagnosis.findings import Place
 from gradclinic.diagnosis.parallel import torch_internals
 from gradclinic.diagnosis.parallel.records import Key, Sample, Step, Unaveraged, Write
 from gradclinic.diagnosis.parallel.trail import Trail
+from gradclinic.diagnosis.parallel.unwrapped import UnwrappedParameters
 from gradclinic.diagnosis.parallel.values import tensor_print
 from gradclinic.diagnosis.parallel.wrapper_state import WrapperState
 from gradclinic.diagnosis.user_code import user_place, user_places
@@ -31,7 +32,7 @@ class WeightRecorder:
     ) -> None:
         self._trail, self._states = trail, states
         self._made_at, self._changed_at = made_at, changed_at
-        self._unwrapped: weakref.WeakValueDictionary[Key, Any] = weakref.WeakValueDictionary()
+        self._unwrapped = UnwrappedParameters()
         self._optimisers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._unaveraged: dict[Key, tuple[Any, Place | None, WrapperState]] = {}
         self._last_trained: dict[WrapperState, torch.nn.Module | None] = {}
@@ -73,6 +74,8 @@ class WeightRecorder:
     def backward_starts(self, place: Place | None) -> None:
         self._backward_at = place
         if states := self._states():
+            if self._last_trained.keys().isdisjoint(states):
+                self._unwrapped.release()
             self._last_trained = {state: state.module() for state in states}
         self._sample("backward")
 
@@ -94,12 +97,13 @@ class WeightRecorder:
         self._sample("end", also=self._last_trained)
         self._write_unaveraged(None)
         self._last_trained = {}
+        self._unwrapped.release()
         self._trail.write()
 
     def _parameters(self, also: Iterable[WrapperState] = ()) -> dict[Key, Any]:
         states = [*also, *self._states()]
         wrapped = {s.key(name): p for s in states for name, p in s.parameters().items()}
-        return wrapped | dict(self._unwrapped)
+        return wrapped | self._unwrapped.to_compare()
 
     def _is_due(self, what: str) -> bool:
         self._counts[what] += 1
@@ -136,17 +140,18 @@ class WeightRecorder:
             self._trail.write(Step(tuple(user_places()), _rates(optimiser), *settings))
 
     def _note_unwrapped(self, stepped: list[Any]) -> None:
-        known = {id(parameter) for parameter in self._parameters().values()}
-        known |= {id(p) for s in self._states() if (ddp := s.ddp()) for p in ddp.parameters()}
+        states = self._states()
+        wrapped = {id(p) for state in states for p in state.parameters().values()}
+        wrapped |= {id(p) for state in states if (ddp := state.ddp()) for p in ddp.parameters()}
+        known = wrapped | {id(parameter) for parameter in self._unwrapped.alive().values()}
         for parameter in stepped:
             if id(parameter) not in known and (place := self._made_at(parameter)):
-                with torch_internals.unseen():
-                    name = f"{len(self._unwrapped)} {list(parameter.shape)}"
-                self._unwrapped[-1, None, name] = parameter
-                keys, wrapped_at = ((-1, None, name),), self._states()[0].wrapped_at
+                keys, wrapped_at = (self._unwrapped.add(parameter, place),), states[0].wrapped_at
                 self._trail.write(
                     Unaveraged("unwrapped", keys, place, wrapped_at, self._backward_at, True)
                 )
+        moved = {id(parameter) for parameter in stepped}
+        self._unwrapped.note_step(moved, moves_model=not moved.isdisjoint(wrapped))
 
     def _write_unaveraged(self, stepped: set[int] | None) -> None:
         """`stepped` holds the ids of the parameters that an optimiser is about to move."""
